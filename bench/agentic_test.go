@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -35,7 +36,7 @@ type agent struct {
 func (a *agent) converse(address, key string) error {
 	var history []any
 	for range turns {
-		history = append(history, object{"role": "user", "content": strings.Repeat("o", a.bytes)})
+		history = append(history, object{"role": "user", "content": fmt.Sprintf("%0*d", a.bytes, rand.Uint64())})
 		request := must(http.NewRequest(http.MethodPost, address, bytes.NewReader(must(json.Marshal(object{"model": "policy", "messages": history})))))
 		request.Header.Set("Authorization", "Bearer "+key)
 		if a.pace != nil {

@@ -3,7 +3,9 @@
 package bench
 
 import (
+	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -85,12 +87,8 @@ func serveModel(w workload) error {
 	})
 	mux.HandleFunc("POST /v1/train/step", func(out http.ResponseWriter, r *http.Request) {
 		began := time.Now()
-		var step struct {
-			backend.StepRequest
-			Sequences ignored `json:"sequences"`
-		}
-		err := json.NewDecoder(r.Body).Decode(&step)
-		stepped, stepErr := model.Step(r.Context(), step.StepRequest)
+		step, err := stepSettings(r.Body)
+		stepped, stepErr := model.Step(r.Context(), step)
 		if err != nil || stepErr != nil {
 			http.Error(out, fmt.Sprint(err, stepErr), http.StatusInternalServerError)
 			return
@@ -107,6 +105,11 @@ func serveModel(w workload) error {
 	return server.Serve(listener)
 }
 
-type ignored struct{}
-
-func (*ignored) UnmarshalJSON([]byte) error { return nil }
+// stepSettings reads a step and decodes all but its sequences, which come last. A real trainer would not decode them on
+// the cores that are being measured.
+func stepSettings(body io.Reader) (step backend.StepRequest, err error) {
+	start, err := io.ReadAll(io.LimitReader(body, 4096))
+	settings, _, _ := bytes.Cut(start, []byte(`,"sequences":`))
+	_, rest := io.Copy(io.Discard, body)
+	return step, errors.Join(err, rest, json.Unmarshal(append(settings, '}'), &step))
+}

@@ -13,7 +13,9 @@ import (
 
 	"github.com/rollmill/rollmill/internal/buildinfo"
 	"github.com/rollmill/rollmill/internal/config"
+	"github.com/rollmill/rollmill/internal/heap"
 	"github.com/rollmill/rollmill/internal/input"
+	"github.com/rollmill/rollmill/internal/telemetry"
 )
 
 // The groups of commands in --help.
@@ -28,7 +30,26 @@ var commands []func() *cobra.Command
 // register adds a command. Each command's file calls it from init.
 func register(command func() *cobra.Command) { commands = append(commands, command) }
 
-func main() { os.Exit(execute(interruptible(), os.Args[1:])) }
+func main() {
+	heap.Pace()
+	os.Exit(profiled(func() int { return execute(interruptible(), os.Args[1:]) }))
+}
+
+// profiled runs a command, and profiles it if ROLLMILL_PROFILE names a folder. A command does not fail for want of a profile.
+func profiled(command func() int) int {
+	report := func(err error) {
+		if err != nil {
+			fmt.Fprintln(os.Stderr, "ROLLMILL_PROFILE:", input.Escape(err.Error()))
+		}
+	}
+	if dir := os.Getenv("ROLLMILL_PROFILE"); dir != "" {
+		stop, err := telemetry.Profile(dir)
+		if report(err); err == nil {
+			defer func() { report(stop()) }()
+		}
+	}
+	return command()
+}
 
 // execute runs a command line and returns the exit code.
 func execute(ctx context.Context, args []string) int {

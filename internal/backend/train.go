@@ -3,12 +3,14 @@ package backend
 import (
 	"bytes"
 	"context"
-	"encoding/base64"
 	"encoding/json"
 	"errors"
 	"slices"
 	"strings"
 
+	"github.com/segmentio/asm/base64"
+
+	"github.com/rollmill/rollmill/internal/packed"
 	"github.com/rollmill/rollmill/pkg/messages"
 )
 
@@ -151,20 +153,35 @@ func (s Sequence) MarshalJSON() ([]byte, error) { return s.AppendJSON(nil), nil 
 
 // AppendJSON appends what MarshalJSON returns.
 func (s Sequence) AppendJSON(out []byte) []byte {
-	field := func(before string, value []byte) {
-		out = append(base64.StdEncoding.AppendEncode(append(out, before...), value), '"')
-	}
-	field(`{"ids":"`, s.IDs.Bytes())
-	field(`,"mask":"`, s.Mask)
-	field(`,"weights":"`, s.Weights.Bytes())
+	s.parts(func(text string, array []byte) {
+		out = append(out, text...)
+		from, n := len(out), base64.StdEncoding.EncodedLen(len(array))
+		out = slices.Grow(out, n)[:from+n]
+		base64.StdEncoding.Encode(out[from:], array)
+	})
+	return out
+}
+
+// JSONSize is the length of what MarshalJSON returns.
+func (s Sequence) JSONSize() (size int) {
+	s.parts(func(text string, array []byte) { size += len(text) + base64.StdEncoding.EncodedLen(len(array)) })
+	return size
+}
+
+// parts gives the sequence's JSON as texts, each followed by an array that goes in base64.
+func (s Sequence) parts(part func(text string, array []byte)) {
+	part(`{"ids":"`, packed.View(s.IDs))
+	part(`","mask":"`, s.Mask)
+	part(`","weights":"`, packed.View(s.Weights))
 	if len(s.Logprobs) > 0 {
-		field(`,"logprobs":"`, s.Logprobs.Bytes())
+		part(`","logprobs":"`, packed.View(s.Logprobs))
 	}
-	if len(s.Images) > 0 {
-		images, _ := json.Marshal(s.Images) // Strings always encode.
-		out = append(append(out, `,"images":`...), images...)
+	if len(s.Images) == 0 {
+		part(`"}`, nil)
+		return
 	}
-	return append(out, '}')
+	images, _ := json.Marshal(s.Images) // Strings always encode.
+	part(`","images":`+string(images)+"}", nil)
 }
 
 // UnmarshalJSON implements json.Unmarshaler.

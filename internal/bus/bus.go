@@ -58,6 +58,7 @@ type Bus struct {
 
 	mu          sync.Mutex
 	reconnected chan struct{}
+	feeds       map[string]*feed
 	buckets     map[string]jetstream.KeyValue
 	objects     jetstream.ObjectStore
 }
@@ -66,7 +67,7 @@ type Bus struct {
 func Connect(o Options) (*Bus, error) {
 	b := &Bus{
 		replicas: o.Replicas, logger: orDiscard(o.Logger),
-		reconnected: make(chan struct{}), buckets: map[string]jetstream.KeyValue{},
+		reconnected: make(chan struct{}), feeds: map[string]*feed{}, buckets: map[string]jetstream.KeyValue{},
 	}
 	var err error
 	if b.nc, err = nats.Connect(o.URL, b.dialOptions(o)...); err != nil {

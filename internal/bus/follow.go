@@ -30,7 +30,30 @@ const (
 // Follow calls fn for every record after a position, in order and once each, across restarts of the broker. The zero
 // position is the start of the log. It ends with ErrTrimmed, ErrLostTail, fn's error or the context's.
 func (l *Log) Follow(ctx context.Context, after Position, fn func(Record) error) error {
-	return (&reader{log: l, at: after, fn: fn}).run(ctx)
+	f := l.joinFeed(after)
+	for {
+		if f != nil {
+			err := f.follow(ctx, &after, fn)
+			if l.leaveFeed(f); errors.Is(err, Stop) {
+				return nil
+			} else if !errors.Is(err, errAlone) {
+				return err
+			}
+		}
+		f = nil
+		err := (&reader{log: l, at: after, fn: func(r Record) error {
+			if err := fn(r); err != nil {
+				return err
+			}
+			if after, f = r.Position, l.joinFeed(r.Position); f != nil {
+				return Stop
+			}
+			return nil
+		}}).run(ctx)
+		if f == nil {
+			return err
+		}
+	}
 }
 
 // Watch is Follow for a reader that keeps no fold. It reads the records after a sequence that are still in the log
@@ -188,8 +211,7 @@ func (r *reader) deliver(ctx context.Context, record Record) error {
 		}
 	}
 	if r.at = record.Position; !r.lenient {
-		recent := &r.log.bus.recent
-		record.shared = &recent[record.Seq%uint64(len(recent))]
+		r.log.bus.share(&record)
 	}
 	if err := r.fn(record); err != nil || !r.finite || record.Pending > 0 {
 		return err

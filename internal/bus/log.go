@@ -23,6 +23,8 @@ type Position struct {
 	Time time.Time
 }
 
+func (p Position) same(other Position) bool { return p.Seq == other.Seq && p.Time.Equal(other.Time) }
+
 // Record is one message of a log.
 type Record struct {
 	Position
@@ -35,7 +37,7 @@ type Record struct {
 }
 
 // Facts decodes the record. An error means a malformed message, which a reader skips. The facts of a record from
-// Follow are shared with the connection's other followers, and must not be changed.
+// Follow or a queue are shared with the connection's other readers, and must not be changed.
 func (r Record) Facts() ([]messages.Fact, error) {
 	const largest = 32 << 10
 	d := r.shared
@@ -51,7 +53,7 @@ func (r Record) Facts() ([]messages.Fact, error) {
 	return d.facts, d.err
 }
 
-// decoded is a recent record. A local run has four or five folds in one process, and decodes once for them all.
+// decoded is a recent record. A local run has its folds and its workers in one process, and decodes once for them all.
 type decoded struct {
 	mu      sync.Mutex
 	at      Position
@@ -60,15 +62,20 @@ type decoded struct {
 	err     error
 }
 
+func (b *Bus) share(r *Record) { r.shared = &b.recent[r.Seq%uint64(len(b.recent))] }
+
 // Log is one run's log and bulk stream.
 type Log struct {
 	bus               *Bus
 	run, stream, bulk string
+
+	mu       sync.Mutex
+	doorways map[route]*doorway
 }
 
 // Log returns a run's log, without asking the broker whether it exists.
 func (b *Bus) Log(run string) *Log {
-	return &Log{bus: b, run: run, stream: LogStream(run), bulk: BulkStream(run)}
+	return &Log{bus: b, run: run, stream: LogStream(run), bulk: BulkStream(run), doorways: map[route]*doorway{}}
 }
 
 // LogStream is the name of the stream that holds a run's log.
@@ -135,7 +142,8 @@ func (l *Log) pack(facts []messages.Fact) ([]*nats.Msg, error) {
 				return nil, err
 			}
 			subject := messages.Subject(l.run, facts[n-1])
-			if len(data) <= l.MaxFactBytes() {
+			// Facts that are each within the limit on values stay so together, since a value takes a byte at least.
+			if len(data) <= l.MaxFactBytes() && (n == 1 || len(data) <= messages.MaxValues) {
 				packed, facts = append(packed, &nats.Msg{Subject: subject, Data: data}), facts[n:]
 				break
 			} else if n == 1 {

@@ -43,15 +43,17 @@ type Job struct {
 }
 
 // Ack says that the job's result is in the log. A lost ack only costs another delivery.
-func (j *Job) Ack() { j.answer("+ACK") }
+func (j *Job) Ack() { j.answer(ack) }
 
 // Heartbeat says that the job is still being worked on.
-func (j *Job) Heartbeat() { j.answer("+WPI") }
+func (j *Job) Heartbeat() { j.answer(inProgress) }
 
 // Return hands the job back, to be delivered again after a delay.
-func (j *Job) Return(delay time.Duration) { j.answer(fmt.Sprintf(`-NAK {"delay":%d}`, delay)) }
+func (j *Job) Return(delay time.Duration) { j.answer(fmt.Appendf(nil, `-NAK {"delay":%d}`, delay)) }
 
-func (j *Job) answer(text string) { _ = j.nc.Publish(j.reply, []byte(text)) }
+var ack, inProgress = []byte("+ACK"), []byte("+WPI")
+
+func (j *Job) answer(text []byte) { _ = j.nc.Publish(j.reply, text) }
 
 // Queue is one worker's link to a work queue. It fetches nothing ahead: a job comes only for a Pull.
 type Queue struct {
@@ -79,6 +81,7 @@ func (l *Log) OpenQueue(ctx context.Context, o QueueOptions, deliver func(*Job),
 	q.horizon = info.Last
 	q.sub, err = l.bus.nc.Subscribe(q.inbox, func(m *nats.Msg) {
 		if record, d, ok := readDelivery(m); ok {
+			l.bus.share(&record)
 			suspect := d.count > 1 || record.Seq <= q.horizon
 			deliver(&Job{Record: record, Deliveries: int(d.count), Suspect: suspect, nc: l.bus.nc, reply: m.Reply})
 		} else if n, broken := pullStatus(m); broken {

@@ -233,6 +233,7 @@ func (q *served) start(job *Job) {
 	delivery := job.delivery
 	q.running.Go(func() {
 		defer job.cancel(nil)
+		growStack(0)
 		began := q.meter.Begin()
 		outcome := q.work(ctx, job, delivery)
 		q.meter.End(began, outcome)

@@ -116,11 +116,18 @@ func Unmarshal(data []byte, v any) error {
 	return decode(data, func(d *msgpack.Decoder) error { return d.Decode(v) })
 }
 
+// maxPooled keeps the buffer of one huge value from being held for small ones.
+const maxPooled = 4 << 20
+
 var buffers = sync.Pool{New: func() any { return new(bytes.Buffer) }}
 
 func encode(write func(*msgpack.Encoder) error) ([]byte, error) {
 	buffer := buffers.Get().(*bytes.Buffer)
-	defer buffers.Put(buffer)
+	defer func() {
+		if buffer.Cap() <= maxPooled {
+			buffers.Put(buffer)
+		}
+	}()
 	buffer.Reset()
 	e := msgpack.GetEncoder()
 	defer msgpack.PutEncoder(e)
@@ -131,6 +138,9 @@ func encode(write func(*msgpack.Encoder) error) ([]byte, error) {
 	}
 	if buffer.Len() > MaxBytes {
 		return nil, fmt.Errorf("a message of %d bytes is over the limit of %d", buffer.Len(), MaxBytes)
+	}
+	if buffer.Cap() > maxPooled {
+		return buffer.Bytes(), nil
 	}
 	return bytes.Clone(buffer.Bytes()), nil
 }

@@ -3,7 +3,7 @@ package messages
 import (
 	"crypto/sha256"
 	"encoding/hex"
-	"fmt"
+	"strconv"
 	"strings"
 )
 
@@ -22,7 +22,9 @@ type AttemptID struct {
 }
 
 // String gives a form that can be one token of a subject or part of a file name.
-func (a AttemptID) String() string { return fmt.Sprintf("%d-%d-%d", a.Group, a.Member, a.Try) }
+func (a AttemptID) String() string {
+	return strconv.Itoa(int(a.Group)) + "-" + strconv.Itoa(a.Member) + "-" + strconv.Itoa(a.Try)
+}
 
 // EpisodeID names one play of an attempt. The worker picks it before it starts, so two plays of
 // one attempt never share an id.

@@ -1,11 +1,11 @@
 package messages
 
 import (
-	"encoding/binary"
 	"fmt"
-	"math"
 
 	"github.com/vmihailenco/msgpack/v5"
+
+	"github.com/rollmill/rollmill/internal/packed"
 )
 
 // Tokens is everything that an episode sampled, in the contexts that it was sampled in.
@@ -53,65 +53,51 @@ type IDs []int32
 type Floats []float32
 
 // Bytes returns the ids as little-endian int32.
-func (ids IDs) Bytes() []byte {
-	out := make([]byte, 4*len(ids))
-	for i, id := range ids {
-		binary.LittleEndian.PutUint32(out[4*i:], uint32(id))
-	}
-	return out
-}
+func (ids IDs) Bytes() []byte { return append([]byte{}, packed.View(ids)...) }
 
 // SetBytes is the inverse of Bytes.
-func (ids *IDs) SetBytes(data []byte) error {
-	if len(data)%4 != 0 {
-		return fmt.Errorf("%d bytes of token ids is not a multiple of 4", len(data))
-	}
-	out := make(IDs, len(data)/4)
-	for i := range out {
-		out[i] = int32(binary.LittleEndian.Uint32(data[4*i:]))
-	}
-	*ids = out
-	return nil
-}
+func (ids *IDs) SetBytes(data []byte) error { return setPacked(ids, data) }
 
 // Bytes returns the values as little-endian float32.
-func (f Floats) Bytes() []byte {
-	out := make([]byte, 4*len(f))
-	for i, v := range f {
-		binary.LittleEndian.PutUint32(out[4*i:], math.Float32bits(v))
-	}
-	return out
-}
+func (f Floats) Bytes() []byte { return append([]byte{}, packed.View(f)...) }
 
 // SetBytes is the inverse of Bytes.
-func (f *Floats) SetBytes(data []byte) error {
-	if len(data)%4 != 0 {
-		return fmt.Errorf("%d bytes of float32 values is not a multiple of 4", len(data))
-	}
-	out := make(Floats, len(data)/4)
-	for i := range out {
-		out[i] = math.Float32frombits(binary.LittleEndian.Uint32(data[4*i:]))
-	}
-	*f = out
-	return nil
+func (f *Floats) SetBytes(data []byte) error { return setPacked(f, data) }
+
+// EncodeMsgpack implements msgpack.CustomEncoder.
+func (ids IDs) EncodeMsgpack(e *msgpack.Encoder) error { return encodePacked(e, ids) }
+
+// DecodeMsgpack implements msgpack.CustomDecoder.
+func (ids *IDs) DecodeMsgpack(d *msgpack.Decoder) error { return decodePacked(d, ids) }
+
+// EncodeMsgpack implements msgpack.CustomEncoder.
+func (f Floats) EncodeMsgpack(e *msgpack.Encoder) error { return encodePacked(e, f) }
+
+// DecodeMsgpack implements msgpack.CustomDecoder.
+func (f *Floats) DecodeMsgpack(d *msgpack.Decoder) error { return decodePacked(d, f) }
+
+func setPacked[S ~[]T, T packed.Value](into *S, data []byte) (err error) {
+	*into, err = packed.Read[T](len(data), func(place []byte) error {
+		copy(place, data)
+		return nil
+	})
+	return err
 }
 
-// EncodeMsgpack implements msgpack.CustomEncoder.
-func (ids IDs) EncodeMsgpack(e *msgpack.Encoder) error { return e.EncodeBytes(ids.Bytes()) }
+func encodePacked[T packed.Value](e *msgpack.Encoder, values []T) error {
+	if len(values) == 0 {
+		return e.EncodeBytesLen(0) // EncodeBytes would write nil.
+	}
+	return e.EncodeBytes(packed.View(values))
+}
 
-// DecodeMsgpack implements msgpack.CustomDecoder.
-func (ids *IDs) DecodeMsgpack(d *msgpack.Decoder) error { return decodePacked(d, ids.SetBytes) }
-
-// EncodeMsgpack implements msgpack.CustomEncoder.
-func (f Floats) EncodeMsgpack(e *msgpack.Encoder) error { return e.EncodeBytes(f.Bytes()) }
-
-// DecodeMsgpack implements msgpack.CustomDecoder.
-func (f *Floats) DecodeMsgpack(d *msgpack.Decoder) error { return decodePacked(d, f.SetBytes) }
-
-func decodePacked(d *msgpack.Decoder, set func([]byte) error) error {
-	data, err := d.DecodeBytes()
+func decodePacked[S ~[]T, T packed.Value](d *msgpack.Decoder, into *S) error {
+	n, err := d.DecodeBytesLen()
 	if err != nil {
 		return err
+	} else if n > MaxBytes {
+		return fmt.Errorf("%d bytes is over the limit of %d", n, MaxBytes)
 	}
-	return set(data)
+	*into, err = packed.Read[T](max(n, 0), d.ReadFull)
+	return err
 }

@@ -162,7 +162,7 @@ func handle(ctx context.Context, run *worker.Run, d *desk, job *worker.Job) erro
 
 // record appends the results, in parts if they are too many for one fact.
 func record(ctx context.Context, run *worker.Run, gradings []messages.Grading) error {
-	err := run.Log.Append(ctx, &messages.Grade{Scores: gradings, Worker: run.Worker})
+	err := run.Log.Join(ctx, &messages.Grade{Scores: gradings, Worker: run.Worker})
 	if half := len(gradings) / 2; errors.Is(err, bus.ErrTooLarge) && half > 0 {
 		// The half with a group's first member goes last, since that member's result marks the job as done.
 		if err = record(ctx, run, gradings[half:]); err == nil {

@@ -23,15 +23,9 @@ func (r *served) handle(ctx context.Context, job *worker.Job) error {
 	id := messages.EpisodeID(strings.ToLower(rand.Text()[:16]))
 	stage := r.stages[stageKey{a.Lane, a.Environment}]
 	if stage == nil {
-		return r.Log.Append(ctx, &messages.Episode{
-			ID: id, Attempt: a.ID, Lane: a.Lane, Environment: a.Environment, Task: a.Task, Worker: r.Worker,
-			Cause: messages.CauseRejected, Detail: fmt.Sprintf("the config has no environment %q in the lane %q", a.Environment, a.Lane),
-		})
+		return r.reject(ctx, a, id)
 	}
-	if err := r.sampler.awaitHealth(ctx, a.ID.Try > 0); err != nil {
-		return err
-	}
-	if err := r.Log.Append(ctx, &messages.Started{Attempt: a.ID, Episode: id, Worker: r.Worker}); err != nil {
+	if err := r.start(ctx, a, id); err != nil {
 		return err
 	}
 	record := stage.Play(ctx, a, id, job.Paused)
@@ -41,7 +35,21 @@ func (r *served) handle(ctx context.Context, job *worker.Job) error {
 	return r.record(ctx, record)
 }
 
-func (r *served) record(ctx context.Context, record play.Record) (err error) {
+func (r *served) reject(ctx context.Context, a *messages.Attempt, id messages.EpisodeID) error {
+	return r.Log.Append(ctx, &messages.Episode{
+		ID: id, Attempt: a.ID, Lane: a.Lane, Environment: a.Environment, Task: a.Task, Worker: r.Worker,
+		Cause: messages.CauseRejected, Detail: fmt.Sprintf("the config has no environment %q in the lane %q", a.Environment, a.Lane),
+	})
+}
+
+func (r *served) start(ctx context.Context, a *messages.Attempt, id messages.EpisodeID) error {
+	if err := r.sampler.awaitHealth(ctx, a.ID.Try > 0); err != nil {
+		return err
+	}
+	return r.Log.Join(ctx, &messages.Started{Attempt: a.ID, Episode: id, Worker: r.Worker})
+}
+
+func (r *served) record(ctx context.Context, record *play.Record) (err error) {
 	fact := record.Fact
 	if fact.Cause.Graded() {
 		if fact.Tokens, err = r.Log.PutValue(ctx, record.Tokens); err != nil {

@@ -23,7 +23,7 @@ type sampler struct {
 	run    *worker.Run
 	render func(context.Context, backend.RenderRequest) (backend.Rendered, error)
 	extend func(context.Context, backend.ExtendRequest) (backend.Rendered, error)
-	sample func(context.Context, backend.SampleRequest) (backend.Sample, error)
+	sample func(context.Context, *exchange) (struct{}, error)
 
 	suspect atomic.Bool
 	// probing lets one episode ask for all. It guards the times after it.
@@ -42,7 +42,10 @@ func newSampler(b backend.Backend, run *worker.Run) *sampler {
 	})
 	s.render = worker.Wrap(b.Render, worker.Measure("render"), retry)
 	s.extend = worker.Wrap(b.Extend, worker.Measure("extend"), retry)
-	s.sample = worker.Wrap(b.Sample, worker.Measure("sample"), retry)
+	s.sample = worker.Wrap(func(ctx context.Context, x *exchange) (none struct{}, err error) {
+		x.sample, err = b.Sample(ctx, x.request)
+		return none, err
+	}, worker.Measure("sample"), retry)
 	return s
 }
 
@@ -55,7 +58,15 @@ func (s *sampler) Extend(ctx context.Context, r backend.ExtendRequest) (backend.
 }
 
 func (s *sampler) Sample(ctx context.Context, r backend.SampleRequest) (backend.Sample, error) {
-	return s.sample(ctx, r)
+	x := &exchange{request: r}
+	_, err := s.sample(ctx, x)
+	return x.sample, err
+}
+
+// An exchange goes through the middleware by pointer, or each layer would keep copies on a waiting episode's stack.
+type exchange struct {
+	request backend.SampleRequest
+	sample  backend.Sample
 }
 
 // info waits for a backend that is still starting.

@@ -22,6 +22,9 @@ const (
 	lostTokens   = "discard/tokens_lost"
 )
 
+// fetchers is how many episodes' tokens are read at once.
+const fetchers = 16
+
 // request turns a batch into a step, and gives the metrics that describe it.
 func (d *driver) request(ctx context.Context, c *config.Config, b *runstate.Batch, rate float64) (backend.StepRequest, map[string]float64, error) {
 	t, metrics := c.Training, map[string]float64{}
@@ -58,18 +61,18 @@ func (d *driver) request(ctx context.Context, c *config.Config, b *runstate.Batc
 func (d *driver) episodes(ctx context.Context, b *messages.Batch, staleness int, metrics map[string]float64) ([]backend.Sequence, error) {
 	each, lost := make([][]backend.Sequence, len(b.Episodes)), make([]bool, len(b.Episodes))
 	fetches, ctx := errgroup.WithContext(ctx)
-	fetches.SetLimit(16)
-	for i, e := range b.Episodes {
+	for first := range min(fetchers, len(b.Episodes)) {
 		fetches.Go(func() error {
-			data, err := d.tokens(ctx, e.Tokens)
-			if lost[i] = errors.Is(err, bus.ErrNotFound); lost[i] {
-				d.run.Logger.Warn("an episode's tokens are lost, so it does not train", "step", b.Step, "attempt", e.Attempt)
-				return nil
-			} else if err != nil {
-				return busError{err}
-			}
-			if each[i], err = sequences(data, e.Advantage, b.Step, staleness); err != nil {
-				return backend.Errorf(backend.CodeInvalid, "batch %d, attempt %s: %v", b.Step, e.Attempt, err)
+			for i := first; i < len(b.Episodes); i += fetchers {
+				e := b.Episodes[i]
+				data, err := d.tokens(ctx, e.Tokens)
+				if lost[i] = errors.Is(err, bus.ErrNotFound); lost[i] {
+					d.run.Logger.Warn("an episode's tokens are lost, so it does not train", "step", b.Step, "attempt", e.Attempt)
+				} else if err != nil {
+					return busError{err}
+				} else if each[i], err = sequences(data, e.Advantage, b.Step, staleness); err != nil {
+					return backend.Errorf(backend.CodeInvalid, "batch %d, attempt %s: %v", b.Step, e.Attempt, err)
+				}
 			}
 			return nil
 		})

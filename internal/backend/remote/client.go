@@ -2,12 +2,12 @@ package remote
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
 
 	"github.com/rollmill/rollmill/internal/backend"
+	"github.com/rollmill/rollmill/internal/rawjson"
 	"github.com/rollmill/rollmill/pkg/messages"
 )
 
@@ -43,23 +43,30 @@ func (c *Client) withImages(ctx context.Context, call func() error) error {
 	const rounds = 4
 	for round := 1; ; round++ {
 		err := call()
-		missing, ok := errors.AsType[*backend.Error](err)
-		if !ok || missing.Code != backend.CodeMissingImages || c.images == nil || round == rounds {
+		if backend.CodeOf(err) != backend.CodeMissingImages || c.images == nil || round == rounds {
 			return err
 		}
-		for _, digest := range missing.Images {
-			if !digest.Valid() {
-				return backend.Errorf(backend.CodeInternal, "%s asks for the picture %q, which is no digest", c.server.name, digest)
-			}
-			picture, err := c.images(ctx, digest)
-			if err != nil {
-				return fmt.Errorf("fetch the picture %s: %w", digest, err)
-			}
-			if err := c.server.send(ctx, http.MethodPut, "/v1/images/"+string(digest), picture, nil); err != nil {
-				return err
-			}
+		if err := c.sendImages(ctx, err); err != nil {
+			return err
 		}
 	}
+}
+
+func (c *Client) sendImages(ctx context.Context, refusal error) error {
+	missing, _ := errors.AsType[*backend.Error](refusal)
+	for _, digest := range missing.Images {
+		if !digest.Valid() {
+			return backend.Errorf(backend.CodeInternal, "%s asks for the picture %q, which is no digest", c.server.name, digest)
+		}
+		picture, err := c.images(ctx, digest)
+		if err != nil {
+			return fmt.Errorf("fetch the picture %s: %w", digest, err)
+		}
+		if err := c.server.send(ctx, http.MethodPut, "/v1/images/"+string(digest), whole(picture), nil); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func call[Out any](ctx context.Context, c *Client, path string, in any) (out Out, err error) {
@@ -77,12 +84,36 @@ func (c *Client) Health(ctx context.Context) error { return c.server.health(ctx)
 
 // Render implements backend.Renderer.
 func (c *Client) Render(ctx context.Context, r backend.RenderRequest) (backend.Rendered, error) {
-	return call[backend.Rendered](ctx, c, "/v1/render", r)
+	out, err := call[rendered](ctx, c, "/v1/render", r)
+	return out.Rendered, err
 }
 
 // Extend implements backend.Renderer.
 func (c *Client) Extend(ctx context.Context, r backend.ExtendRequest) (backend.Rendered, error) {
-	return call[backend.Rendered](ctx, c, "/v1/render/extend", r)
+	out, err := call[rendered](ctx, c, "/v1/render/extend", r)
+	return out.Rendered, err
+}
+
+// rendered reads itself, since a reply is mostly ids and each turn of an episode waits for one.
+type rendered struct{ backend.Rendered }
+
+func (r *rendered) read(body []byte) error {
+	c := rawjson.New(body)
+	for key := range c.Fields() {
+		switch key {
+		case "ids":
+			r.IDs = rawjson.List(c, (*rawjson.Cursor).ID)
+		case "images":
+			r.Images = rawjson.List(c, func(c *rawjson.Cursor) messages.Digest { return messages.Digest(c.Text()) })
+		case "tail":
+			r.Tail = c.Text()
+		case "rewrites":
+			r.Rewrites = string(c.Skip()) == "true"
+		default:
+			c.Skip()
+		}
+	}
+	return c.End()
 }
 
 // Decode implements backend.Renderer.
@@ -100,10 +131,7 @@ func (c *Client) Mark(ctx context.Context, r backend.RenderRequest) (backend.Mar
 
 // Sample implements backend.Sampler.
 func (c *Client) Sample(ctx context.Context, r backend.SampleRequest) (out backend.Sample, err error) {
-	err = c.withImages(ctx, func() (err error) {
-		out, err = c.sampler.sample(ctx, r)
-		return err
-	})
+	err = c.withImages(ctx, func() error { return c.sampler.sample(ctx, &r, &out) })
 	return out, err
 }
 
@@ -114,35 +142,11 @@ func (c *Client) Restore(ctx context.Context, r backend.RestoreRequest) (backend
 
 // Step implements backend.Trainer.
 func (c *Client) Step(ctx context.Context, r backend.StepRequest) (backend.Stepped, error) {
-	body, err := encodeStep(r)
+	body, err := newStepBody(r)
 	if err != nil {
 		return backend.Stepped{}, backend.Errorf(backend.CodeInvalid, "step %d: %v", r.Step, err)
 	}
 	return call[backend.Stepped](ctx, c, "/v1/train/step", body)
-}
-
-// encodeStep writes the sequences itself. encoding/json would check each of their bytes again, which took an eighth
-// of the whole pipeline's CPU.
-func encodeStep(r backend.StepRequest) (json.RawMessage, error) {
-	head, err := json.Marshal(struct {
-		backend.StepRequest
-		Sequences *int `json:"sequences,omitempty"`
-	}{StepRequest: r})
-	if err != nil {
-		return nil, err
-	}
-	size := len(head) + 32
-	for _, s := range r.Sequences {
-		size += 18*len(s.IDs) + 64
-	}
-	body := append(append(make([]byte, 0, size), head[:len(head)-1]...), `,"sequences":[`...)
-	for i, s := range r.Sequences {
-		if i > 0 {
-			body = append(body, ',')
-		}
-		body = s.AppendJSON(body)
-	}
-	return append(body, "]}"...), nil
 }
 
 // Score implements backend.Trainer.

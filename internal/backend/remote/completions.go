@@ -3,14 +3,11 @@ package remote
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"strings"
-	"unsafe"
-
-	"github.com/tidwall/gjson"
+	"strconv"
 
 	"github.com/rollmill/rollmill/internal/backend"
+	"github.com/rollmill/rollmill/internal/rawjson"
 	"github.com/rollmill/rollmill/pkg/messages"
 )
 
@@ -40,7 +37,7 @@ type completionSettings struct {
 
 func (completions) paths() (sample, adapters string) { return "/v1/completions", "/v1" }
 
-func (completions) request(model string, r backend.SampleRequest) []byte {
+func (completions) request(model string, r *backend.SampleRequest) []byte {
 	return withIDs(completionSettings{
 		Model: model, MaxTokens: r.MaxTokens, Temperature: r.Temperature, TopP: cmp.Or(r.TopP, 1), TopK: r.TopK,
 		RepetitionPenalty: 1, Seed: r.Seed, Stop: r.Stop, ReturnTokenIDs: true, Images: r.Images,
@@ -53,34 +50,89 @@ func withIDs(settings any, key string, ids messages.IDs) []byte {
 	if err != nil {
 		return nil
 	}
-	out := append(make([]byte, 0, len(object)+7*len(ids)+32), object[:len(object)-1]...)
-	return append(appendIDs(fmt.Appendf(out, `,%q:`, key), ids), '}')
+	// The body is held for as long as the sample takes, so it gets no more room than it needs.
+	size := len(object) + len(key) + len(`,"":[]`)
+	for _, id := range ids {
+		size += digits(id) + 1
+	}
+	out := append(make([]byte, 0, size), object[:len(object)-1]...)
+	out = append(append(append(out, `,"`...), key...), `":[`...)
+	for i, id := range ids {
+		if i > 0 {
+			out = append(out, ',')
+		}
+		out = appendID(out, id)
+	}
+	return append(out, "]}"...)
+}
+
+func digits(id int32) (n int) {
+	for n = 1; id >= 10; id /= 10 {
+		n++
+	}
+	return n
+}
+
+// appendID writes in place, where strconv would write elsewhere and copy. Each turn sends the whole history's ids.
+func appendID(out []byte, id int32) []byte {
+	from, to := len(out), len(out)+digits(id)
+	if id < 0 || to > cap(out) {
+		return strconv.AppendInt(out, int64(id), 10)
+	}
+	out = out[:to]
+	for i, rest := to-1, uint32(id); i >= from; i, rest = i-1, rest/10 {
+		out[i] = '0' + byte(rest%10)
+	}
+	return out
 }
 
 func (completions) reply(body []byte) (s backend.Sample, err error) {
-	// GetBytes would copy the whole choice. Nothing that is returned may point into body.
-	choice := gjson.Get(unsafe.String(unsafe.SliceData(body), len(body)), "choices.0")
-	if !choice.IsObject() {
+	c, finish, found := rawjson.New(body), "", false
+	for key := range c.Fields() {
+		if key != "choices" {
+			c.Skip()
+			continue
+		}
+		for i := range c.Items() {
+			if found = true; i == 0 {
+				finish = readChoice(c, &s)
+			} else {
+				c.Skip()
+			}
+		}
+	}
+	if err := c.End(); err != nil {
+		return s, fmt.Errorf("the reply cannot be read: %w", err)
+	} else if !found {
 		return s, fmt.Errorf("the reply has no choices: %.200s", body)
 	}
-	var finish string
-	var idsErr, logprobsErr error
-	choice.ForEach(func(key, value gjson.Result) bool {
-		switch key.Str {
+	return s, finished(&s, finish)
+}
+
+func readChoice(c *rawjson.Cursor, s *backend.Sample) (finish string) {
+	for key := range c.Fields() {
+		switch key {
 		case "text":
-			s.Text = strings.Clone(value.Str)
+			s.Text = c.Text()
 		case "finish_reason":
-			finish = value.Str
+			finish = c.Text()
 		case "version":
-			s.Version = int(value.Int())
+			s.Version, _ = strconv.Atoi(string(c.Skip())) // Only our own servers give one.
 		case "token_ids":
-			s.IDs, idsErr = parseList(value.Raw, parseID)
+			s.IDs = rawjson.List(c, (*rawjson.Cursor).ID)
 		case "logprobs":
-			s.Logprobs, logprobsErr = parseList(value.Get("token_logprobs").Raw, parseLogprob)
+			for key := range c.Fields() {
+				if key == "token_logprobs" {
+					s.Logprobs = rawjson.List(c, (*rawjson.Cursor).Float)
+				} else {
+					c.Skip()
+				}
+			}
+		default:
+			c.Skip()
 		}
-		return true
-	})
-	return s, errors.Join(idsErr, logprobsErr, finished(&s, finish))
+	}
+	return finish
 }
 
 func finished(s *backend.Sample, reason string) error {

@@ -89,7 +89,7 @@ func (f *Fleet) Sample(ctx context.Context, r backend.SampleRequest) (backend.Sa
 		if m == nil {
 			return backend.Sample{}, last
 		}
-		s, err := m.breaker.Execute(func() (backend.Sample, error) { return m.sample(ctx, r) })
+		s, err := m.breaker.Execute(func() (backend.Sample, error) { return m.Sample(ctx, r) })
 		f.mu.Lock()
 		m.inFlight--
 		f.mu.Unlock()
@@ -195,8 +195,9 @@ func (f *Fleet) Replicas() map[string]backend.Sampler {
 }
 
 // Sample implements backend.Sampler.
-func (m *member) Sample(ctx context.Context, r backend.SampleRequest) (backend.Sample, error) {
-	return m.sample(ctx, r)
+func (m *member) Sample(ctx context.Context, r backend.SampleRequest) (out backend.Sample, err error) {
+	err = m.sample(ctx, &r, &out)
+	return out, err
 }
 
 func (f *Fleet) each(do func(*member) error) []error {

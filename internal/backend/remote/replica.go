@@ -20,7 +20,7 @@ import (
 type dialect interface {
 	// paths gives the route that samples, and the prefix of the routes that load and unload.
 	paths() (sample, adapters string)
-	request(model string, r backend.SampleRequest) []byte
+	request(model string, r *backend.SampleRequest) []byte
 	reply(body []byte) (backend.Sample, error)
 }
 
@@ -33,28 +33,40 @@ type replica struct {
 }
 
 // sample loads the adapter when the sampler does not know it, as after a restart.
-func (p *replica) sample(ctx context.Context, r backend.SampleRequest) (out backend.Sample, err error) {
+func (p *replica) sample(ctx context.Context, r *backend.SampleRequest, out *backend.Sample) error {
 	path, _ := p.dialect.paths()
-	body := p.dialect.request(cmp.Or(r.Policy.Adapter, p.model), r)
-	read := func(reply []byte) (err error) {
-		if out, err = p.dialect.reply(reply); err != nil {
+	body := whole(p.dialect.request(cmp.Or(r.Policy.Adapter, p.model), r))
+	for loaded := false; ; loaded = true {
+		err := p.server.send(ctx, http.MethodPost, path, body, func(reply []byte) error { return p.read(reply, r, out) })
+		if loaded || backend.CodeOf(err) != backend.CodeUnknownAdapter {
 			return err
 		}
-		return checkSample(out, r)
-	}
-	err = p.server.send(ctx, http.MethodPost, path, body, read)
-	if unknown := backend.CodeOf(err) == backend.CodeUnknownAdapter; unknown && r.Policy.Adapter == "" {
-		err = backend.Errorf(backend.CodeUnknownAdapter, "the sampler does not serve model.base_model, %s; start it with that model, or change the key (%v)", p.model, err)
-	} else if unknown && r.Policy.Path != "" {
-		if err = p.load(ctx, r.Policy); err == nil {
-			err = p.server.send(ctx, http.MethodPost, path, body, read)
+		if err := p.supply(ctx, &r.Policy, err); err != nil {
+			return err
 		}
 	}
-	if err != nil {
-		return backend.Sample{}, err
+}
+
+func (p *replica) read(reply []byte, r *backend.SampleRequest, out *backend.Sample) error {
+	sample, err := p.dialect.reply(reply)
+	if err == nil {
+		err = checkSample(sample, r.MaxTokens)
 	}
-	out.Version = max(out.Version, r.Policy.Version)
-	return out, nil
+	if sample.Version = max(sample.Version, r.Policy.Version); err == nil {
+		*out = sample
+	}
+	return err
+}
+
+// supply gives the sampler the policy that it has refused as unknown, or says why it cannot.
+func (p *replica) supply(ctx context.Context, policy *messages.Policy, refusal error) error {
+	switch {
+	case policy.Adapter == "":
+		return backend.Errorf(backend.CodeUnknownAdapter, "the sampler does not serve model.base_model, %s; start it with that model, or change the key (%v)", p.model, refusal)
+	case policy.Path == "":
+		return refusal
+	}
+	return p.load(ctx, *policy)
 }
 
 func (p *replica) load(ctx context.Context, policy messages.Policy) error {
@@ -98,14 +110,14 @@ func (p *replica) unload(ctx context.Context, r backend.PruneRequest) error {
 	return errors.Join(errs...)
 }
 
-func checkSample(s backend.Sample, r backend.SampleRequest) error {
+func checkSample(s backend.Sample, maxTokens int) error {
 	// vLLM writes -9999 for minus infinity. Rounding can lift a certain token a little over zero.
 	const sentinel, rounding = -9999, 1e-4
 	switch {
 	case len(s.IDs) == 0:
 		return errors.New("the reply has no token ids; the sampler must support return_token_ids")
-	case len(s.IDs) > r.MaxTokens:
-		return fmt.Errorf("the reply has %d tokens, over the %d asked for", len(s.IDs), r.MaxTokens)
+	case len(s.IDs) > maxTokens:
+		return fmt.Errorf("the reply has %d tokens, over the %d asked for", len(s.IDs), maxTokens)
 	case len(s.Logprobs) != len(s.IDs):
 		return backend.Errorf(backend.CodeBadLogprobs, "the reply has %d log-probabilities for %d tokens", len(s.Logprobs), len(s.IDs))
 	}

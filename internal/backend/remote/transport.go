@@ -27,21 +27,23 @@ const maxBody = 1 << 30
 
 // endpoint is one server.
 type endpoint struct {
-	url, token string
+	url string
 	// name is the URL without its password, for messages.
-	name   string
-	client *http.Client
+	name      string
+	transport *http.Transport
+	// All requests share these, and the transport only reads them.
+	header, postHeader http.Header
 }
 
 var (
-	http1Client = sync.OnceValue(func() *http.Client { return newHTTPClient(false) })
-	h2cClient   = sync.OnceValue(func() *http.Client { return newHTTPClient(true) })
+	http1Transport = sync.OnceValue(func() *http.Transport { return newTransport(false) })
+	h2cTransport   = sync.OnceValue(func() *http.Transport { return newTransport(true) })
 )
 
 // keepAlive notices in half a minute that a sampler's machine is gone, while a sample may rightly take much longer.
 var keepAlive = net.KeepAliveConfig{Enable: true, Idle: 15 * time.Second, Interval: 5 * time.Second, Count: 3}
 
-func newHTTPClient(h2c bool) *http.Client {
+func newTransport(h2c bool) *http.Transport {
 	t := &http.Transport{
 		Proxy:               http.ProxyFromEnvironment,
 		DialContext:         (&net.Dialer{Timeout: 10 * time.Second, KeepAliveConfig: keepAlive}).DialContext,
@@ -52,6 +54,7 @@ func newHTTPClient(h2c bool) *http.Client {
 		// Below the five seconds after which vLLM's server closes an idle connection.
 		IdleConnTimeout: 4 * time.Second,
 		ReadBufferSize:  16 << 10,
+		WriteBufferSize: 16 << 10,
 	}
 	if h2c {
 		t.Protocols = new(http.Protocols)
@@ -59,7 +62,7 @@ func newHTTPClient(h2c bool) *http.Client {
 		// A burst of first requests would otherwise dial one connection each.
 		t.MaxConnsPerHost = 64
 	}
-	return &http.Client{Transport: t, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
+	return t
 }
 
 // newEndpoint takes an http, https or h2c URL. h2c is HTTP/2 without TLS, which keeps many
@@ -70,32 +73,65 @@ func newEndpoint(address, token string) (*endpoint, error) {
 		return nil, fmt.Errorf("%q is not a server's URL; write it as http://host:port", address)
 	}
 	u.Path = strings.TrimSuffix(strings.TrimSuffix(u.Path, "/"), "/v1")
-	e := &endpoint{token: token, name: u.Redacted(), client: http1Client()}
+	e := &endpoint{name: u.Redacted(), transport: http1Transport(), header: http.Header{}}
 	if u.Scheme == "h2c" {
-		u.Scheme, e.client = "http", h2cClient()
+		u.Scheme, e.transport = "http", h2cTransport()
 	}
+	if token != "" {
+		e.header.Set("Authorization", "Bearer "+token)
+	} else if u.User != nil {
+		password, _ := u.User.Password()
+		(&http.Request{Header: e.header}).SetBasicAuth(u.User.Username(), password)
+	}
+	e.postHeader = e.header.Clone()
+	e.postHeader.Set("Content-Type", "application/json")
+	u.User = nil
 	e.url = u.String()
 	return e, nil
 }
 
-var replyBuffers = sync.Pool{New: func() any { return new(bytes.Buffer) }}
+// A payload is a request's body, which a transport may have to send more than once.
+type payload interface {
+	size() int64
+	open() io.Reader
+}
 
-// send makes one request and gives a successful reply's body to read, which must not keep it.
-func (e *endpoint) send(ctx context.Context, method, path string, body []byte, read func([]byte) error) error {
-	request, err := http.NewRequestWithContext(ctx, method, e.url+path, bytes.NewReader(body))
+type whole []byte
+
+func (w whole) size() int64     { return int64(len(w)) }
+func (w whole) open() io.Reader { return bytes.NewReader(w) }
+
+// send makes one request and gives a successful reply's body to read, which must not keep it. It follows no redirect.
+func (e *endpoint) send(ctx context.Context, method, path string, body payload, read func([]byte) error) error {
+	request, err := e.request(ctx, method, path, body)
 	if err != nil {
 		return err
 	}
-	if method == http.MethodPost {
-		request.Header.Set("Content-Type", "application/json")
-	}
-	if e.token != "" {
-		request.Header.Set("Authorization", "Bearer "+e.token)
-	}
-	response, err := e.client.Do(request)
+	response, err := e.transport.RoundTrip(request)
 	if err != nil {
 		return e.unreachable(ctx, err)
 	}
+	return e.receive(ctx, path, response, read)
+}
+
+func (e *endpoint) request(ctx context.Context, method, path string, body payload) (*http.Request, error) {
+	request, err := http.NewRequestWithContext(ctx, method, e.url+path, nil)
+	if err != nil {
+		return nil, err
+	}
+	if body != nil {
+		request.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(body.open()), nil }
+		request.Body, request.ContentLength = io.NopCloser(body.open()), body.size()
+	}
+	if request.Header = e.header; method == http.MethodPost {
+		request.Header = e.postHeader
+	}
+	return request, nil
+}
+
+var replyBuffers = sync.Pool{New: func() any { return new(bytes.Buffer) }}
+
+func (e *endpoint) receive(ctx context.Context, path string, response *http.Response, read func([]byte) error) error {
 	defer response.Body.Close()
 	reply := replyBuffers.Get().(*bytes.Buffer)
 	defer replyBuffers.Put(reply)
@@ -116,18 +152,23 @@ func (e *endpoint) send(ctx context.Context, method, path string, body []byte, r
 }
 
 // call posts in as JSON, or makes a GET if in is nil, and decodes the reply into out, if any.
-func (e *endpoint) call(ctx context.Context, path string, in, out any) (err error) {
-	method, body := http.MethodGet, []byte(nil)
-	if encoded, ok := in.(json.RawMessage); ok {
-		method, body = http.MethodPost, encoded
-	} else if in != nil {
-		method = http.MethodPost
-		if body, err = json.Marshal(in); err != nil {
+func (e *endpoint) call(ctx context.Context, path string, in, out any) error {
+	method := http.MethodPost
+	body, encoded := in.(payload)
+	if in == nil {
+		method = http.MethodGet
+	} else if !encoded {
+		data, err := json.Marshal(in)
+		if err != nil {
 			return backend.Errorf(backend.CodeInvalid, "%s: %v", path, err)
 		}
+		body = whole(data)
 	}
-	if out == nil {
+	switch out := out.(type) {
+	case nil:
 		return e.send(ctx, method, path, body, nil)
+	case interface{ read([]byte) error }:
+		return e.send(ctx, method, path, body, out.read)
 	}
 	return e.send(ctx, method, path, body, func(reply []byte) error { return json.Unmarshal(reply, out) })
 }
@@ -145,9 +186,6 @@ func (e *endpoint) health(ctx context.Context) error {
 func (e *endpoint) unreachable(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return fmt.Errorf("waiting for %s: %w", e.name, ctx.Err())
-	}
-	if u, ok := errors.AsType[*url.Error](err); ok {
-		err = u.Err
 	}
 	return backend.Errorf(backend.CodeUnavailable, "%s cannot be reached: %v", e.name, err)
 }

@@ -64,22 +64,30 @@ func (l Loop) Run(ctx context.Context, e *play.Episode, history []messages.Messa
 		if reply.Truncated || len(reply.Message.ToolCalls)+len(reply.Malformed) == 0 {
 			return nil
 		}
-		history = append(history, reply.Message)
-		for _, call := range reply.Message.ToolCalls {
-			result, err := l.Call(ctx, call)
-			if err != nil {
-				return err
-			}
-			result.Role, result.ToolCallID, result.Name = "tool", call.ID, call.Name
-			history = append(history, result)
-		}
-		if len(reply.Malformed) > 0 {
-			history = append(history, Malformed(reply))
+		if history, err = l.answer(ctx, history, reply); err != nil {
+			return err
 		}
 		if turn >= l.MaxTurns {
 			return TurnLimit(turn)
 		}
 	}
+}
+
+// answer adds a reply to the history, and the results of its calls.
+func (l Loop) answer(ctx context.Context, history []messages.Message, reply *ledger.Reply) ([]messages.Message, error) {
+	history = append(history, reply.Message)
+	for _, call := range reply.Message.ToolCalls {
+		result, err := l.Call(ctx, call)
+		if err != nil {
+			return nil, err
+		}
+		result.Role, result.ToolCallID, result.Name = "tool", call.ID, call.Name
+		history = append(history, result)
+	}
+	if len(reply.Malformed) > 0 {
+		history = append(history, Malformed(reply))
+	}
+	return history, nil
 }
 
 // TurnLimit is the error by which an agent ends at runtime.config.max_turns.

@@ -23,7 +23,7 @@ type block struct {
 	}
 }
 
-func (anthropic) read(_ *Session, p *params) (*request, error) {
+func (anthropic) read(s *Session, p *params) (*request, error) {
 	r := new(request)
 	var list []messages.Message
 	var err error
@@ -37,7 +37,7 @@ func (anthropic) read(_ *Session, p *params) (*request, error) {
 		Role    string
 		Content textOr[block]
 	}
-	p.take("messages", &turns)
+	takeList(s, p, "messages", &turns)
 	for i, turn := range turns {
 		if list, err = fromBlocks(list, messages.Message{Role: turn.Role}, turn.Content); err != nil {
 			p.refuse("messages", fmt.Sprintf("cannot be honoured: message %d: %v", i+1, err))
@@ -52,7 +52,7 @@ func (anthropic) read(_ *Session, p *params) (*request, error) {
 		Type, Name, Description string
 		InputSchema             json.RawMessage `json:"input_schema"`
 	}
-	p.take("tools", &flat)
+	takeList(s, p, "tools", &flat)
 	tools := make([]tool, len(flat))
 	for i, t := range flat {
 		if t.Type == "" || t.Type == "custom" {

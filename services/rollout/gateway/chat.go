@@ -10,13 +10,13 @@ import (
 // chat is OpenAI's Chat Completions API.
 type chat struct{}
 
-func (chat) read(_ *Session, p *params) (*request, error) {
+func (chat) read(s *Session, p *params) (*request, error) {
 	r := new(request)
 	var list []messages.Message
-	p.take("messages", &list)
+	takeList(s, p, "messages", &list)
 	p.setMessages("messages", r, list)
 	var tools []tool
-	p.take("tools", &tools)
+	takeList(s, p, "tools", &tools)
 	p.setTools(r, tools)
 	p.takeToolChoice(r)
 	p.takeStop("stop", r)

@@ -69,6 +69,7 @@ type Session struct {
 	routes    *http.ServeMux
 	calls     map[[sha256.Size]byte]*call
 	responses map[string]*stored
+	memos     map[string]any
 	refused   *Refusal
 }
 

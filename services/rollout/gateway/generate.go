@@ -1,13 +1,13 @@
 package gateway
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"strconv"
 
@@ -81,7 +81,7 @@ func refusalOf(err error) *Refusal {
 }
 
 func (s *Session) generate(w http.ResponseWriter, r *http.Request, d dialect) {
-	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, MaxRequestBytes))
+	body, err := readBody(w, r)
 	if err != nil {
 		s.refuse(w, d, &Refusal{Status: http.StatusRequestEntityTooLarge, Code: "request_too_large",
 			Message: fmt.Sprintf("the request was cut short or is over the limit of %d MiB", MaxRequestBytes>>20)})
@@ -121,6 +121,13 @@ func (s *Session) generate(w http.ResponseWriter, r *http.Request, d dialect) {
 	defer s.mu.Unlock()
 	c.sent = c.sent || err == nil
 	c.reply.SetDelivered(c.sent)
+}
+
+func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
+	// The declared length is only the client's word, so it earns little room ahead.
+	body := bytes.NewBuffer(make([]byte, 0, min(max(r.ContentLength, 0), 1<<20)+bytes.MinRead))
+	_, err := body.ReadFrom(http.MaxBytesReader(w, r.Body, MaxRequestBytes))
+	return body.Bytes(), err
 }
 
 func (s *Session) parse(body []byte, d dialect) (*request, error) {

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/rollmill/rollmill/internal/rawjson"
 	"github.com/rollmill/rollmill/pkg/messages"
 )
 
@@ -19,13 +20,35 @@ type params struct {
 	err        *Refusal
 }
 
+// newParams only finds where each value is. Whatever takes or drops a value checks it.
 func newParams(body []byte) (*params, error) {
-	p := new(params)
-	if err := json.Unmarshal(body, &p.left); err != nil {
-		return nil, &Refusal{Code: "invalid_json", Message: "the request is not a JSON object: " + err.Error()}
+	p, c := &params{left: map[string]json.RawMessage{}}, rawjson.New(body)
+	for name := range c.Fields() {
+		p.drop(name)
+		if value := c.Skip(); string(value) != "null" {
+			p.left[name] = value
+		}
 	}
-	maps.DeleteFunc(p.left, func(_ string, value json.RawMessage) bool { return string(value) == "null" })
+	if err := c.End(); err != nil {
+		return nil, notJSON(err)
+	}
 	return p, nil
+}
+
+func notJSON(err error) *Refusal {
+	return &Refusal{Code: "invalid_json", Message: "the request is not a JSON object: " + err.Error()}
+}
+
+// drop discards a parameter unread, and reports whether it was given.
+func (p *params) drop(name string) bool {
+	value, given := p.left[name]
+	if given {
+		delete(p.left, name)
+		if !json.Valid(value) && p.err == nil {
+			p.err = notJSON(fmt.Errorf("the value of %.80q is malformed", name))
+		}
+	}
+	return given
 }
 
 // take decodes a parameter, and reports whether it was given and well-formed.
@@ -39,7 +62,9 @@ func (p *params) take(name string, into any) bool {
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		err = fmt.Errorf("%s cannot be a JSON %s", strings.TrimSuffix(name+"."+wrong.Field, "."), wrong.Value)
 	}
-	if err != nil {
+	if _, malformed := errors.AsType[*json.SyntaxError](err); malformed && p.err == nil {
+		p.err = notJSON(fmt.Errorf("in %.80q: %w", name, err))
+	} else if err != nil {
 		p.refuse(name, "is not valid: "+err.Error())
 	}
 	return err == nil
@@ -48,15 +73,14 @@ func (p *params) take(name string, into any) bool {
 // ignore drops parameters that have no bearing on a reply.
 func (p *params) ignore(names ...string) {
 	for _, name := range names {
-		delete(p.left, name)
+		p.drop(name)
 	}
 }
 
 // override drops sampling settings, which are the run's to choose.
 func (p *params) override(names ...string) {
 	for _, name := range names {
-		if _, given := p.left[name]; given {
-			delete(p.left, name)
+		if p.drop(name) {
 			p.overridden = append(p.overridden, name)
 		}
 	}

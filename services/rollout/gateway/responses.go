@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -45,7 +46,11 @@ func (responses) read(s *Session, p *params) (*request, error) {
 		}
 	}
 	var input textOr[item]
-	p.take("input", &input)
+	if bytes.HasPrefix(p.left["input"], []byte("[")) {
+		takeList(s, p, "input", &input.items)
+	} else {
+		p.take("input", &input)
+	}
 	added, err := s.fromItems(input.items)
 	if err != nil {
 		p.refuse("input", "cannot be honoured: "+err.Error())
@@ -79,7 +84,7 @@ func (responses) read(s *Session, p *params) (*request, error) {
 		Type string
 		function
 	}
-	p.take("tools", &flat)
+	takeList(s, p, "tools", &flat)
 	tools := make([]tool, len(flat))
 	for i, t := range flat {
 		tools[i] = tool{Type: t.Type, Function: t.function}

@@ -6,9 +6,9 @@ import (
 	"encoding/binary"
 	"encoding/json"
 	"hash"
-	"io"
 	"slices"
 	"strings"
+	"unsafe"
 
 	"github.com/rollmill/rollmill/pkg/messages"
 )
@@ -128,7 +128,7 @@ func (c *chain) exact(history []messages.Message, tools json.RawMessage) (k key)
 func (c *chain) write(texts ...string) {
 	for _, text := range texts {
 		c.hash.Write(binary.AppendUvarint(c.scratch[:0], uint64(len(text))+1))
-		_, _ = io.WriteString(c.hash, text)
+		c.hash.Write(unsafe.Slice(unsafe.StringData(text), len(text))) // A hash only reads, and a copy would be of the whole history.
 	}
 }
 

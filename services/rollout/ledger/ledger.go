@@ -120,37 +120,63 @@ func New(model *Model, s Settings) *Ledger {
 	return &Ledger{model: model, settings: s, policy: s.Policy, byKey: map[key][]*turn{}}
 }
 
+// A pending is a turn while the sampler works on it.
+type pending struct {
+	*turn
+	request  Request
+	history  *chain
+	call     backend.SampleRequest
+	sample   backend.Sample
+	thinking bool
+	// reserved is the tokens that are held for it.
+	reserved int
+}
+
 // Generate samples the next reply of a conversation.
 func (l *Ledger) Generate(ctx context.Context, r Request) (*Reply, error) {
+	p, err := l.begin(ctx, r)
+	if err != nil {
+		return nil, err
+	}
+	defer l.release(p.reserved)
+	p.sample, err = l.model.backend.Sample(ctx, p.call)
+	return l.complete(ctx, p, err)
+}
+
+func (l *Ledger) begin(ctx context.Context, r Request) (*pending, error) {
 	if len(r.Messages) == 0 {
 		return nil, backend.Errorf(backend.CodeInvalid, "the conversation has no messages")
 	}
-	history := newChain()
-	t := l.follow(history, r)
-	rendered, err := l.prompt(ctx, t, history)
+	p := &pending{request: r, history: newChain()}
+	p.turn = l.follow(p.history, r)
+	rendered, err := l.prompt(ctx, p.turn, p.history)
 	if err != nil {
 		return nil, err
 	}
 	prompt := rendered.IDs
-	if t.cost = len(prompt); t.parent != nil {
-		t.cost = max(0, len(prompt)-t.parent.generation.End())
+	if p.cost = len(prompt); p.parent != nil {
+		p.cost = max(0, len(prompt)-p.parent.generation.End())
 	}
-	call, err := l.reserve(ctx, len(prompt), t.cost)
-	if err != nil {
+	if p.call, err = l.reserve(ctx, len(prompt), p.cost); err != nil {
 		return nil, err
 	}
-	defer l.release(t.cost + call.MaxTokens)
-	call.Prompt, call.Images, call.Stop = prompt, rendered.Images, r.Stop
-	sample, err := l.model.backend.Sample(ctx, call)
+	p.call.Prompt, p.call.Images, p.call.Stop = prompt, rendered.Images, r.Stop
+	p.reserved, p.thinking = p.cost+p.call.MaxTokens, parse.OpensReasoning(rendered.Tail)
+	return p, nil
+}
+
+// complete records a turn, unless its call failed with err.
+func (l *Ledger) complete(ctx context.Context, p *pending, err error) (*Reply, error) {
 	if backend.CodeOf(err) == backend.CodeTooLong {
 		return nil, fmt.Errorf("%w: %w", ErrTokenLimit, err)
 	} else if err != nil {
 		return nil, err
 	}
+	t, r, sample := p.turn, p.request, p.sample
 	if err := checkSample(sample); err != nil {
 		return nil, err
 	}
-	reply := l.read(r, call, sample, parse.OpensReasoning(rendered.Tail))
+	reply := l.read(r, p.call, sample, p.thinking)
 	if err := context.Cause(ctx); err != nil {
 		return nil, err
 	}
@@ -160,11 +186,11 @@ func (l *Ledger) Generate(ctx context.Context, r Request) (*Reply, error) {
 	t.cost += len(sample.IDs)
 	t.endedByText = reply.Stopped
 	t.generation = messages.Generation{
-		Start: len(prompt), Logprobs: sample.Logprobs, Version: sample.Version,
+		Start: len(p.call.Prompt), Logprobs: sample.Logprobs, Version: sample.Version,
 		Role: r.Role, Trainable: !slices.Contains(l.settings.UntrainedRoles, r.Role),
 	}
 	reply.ledger, reply.turn = l, t
-	k := history.add(reply.Message)
+	k := p.history.add(reply.Message)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.turns, l.byKey[k] = append(l.turns, t), append(l.byKey[k], t)

@@ -88,7 +88,11 @@ func (e *Episode) Act(ctx context.Context, limit time.Duration, agent func(ctx c
 	e.locked(func() { e.act = nil })
 	cancel(errActOver)
 	a.calls.Wait()
+	return e.acted(ctx, acting, limit, err)
+}
 
+// acted notes how the agent ended, and returns an error unless that was its own doing.
+func (e *Episode) acted(ctx, acting context.Context, limit time.Duration, err error) error {
 	failure, ours := errors.AsType[*Failure](err)
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -161,6 +165,11 @@ func (e *Episode) generate(ctx context.Context, r ledger.Request) (reply *ledger
 		cause = messages.CauseSampler
 		reply, err = e.ledger.Generate(ctx, r)
 	}
+	return reply, e.answered(ctx, a, reply, cause, err)
+}
+
+// answered notes what became of a model call, and returns the error for the agent.
+func (e *Episode) answered(ctx context.Context, a *act, reply *ledger.Reply, cause messages.Cause, err error) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.sampling--
@@ -181,7 +190,7 @@ func (e *Episode) generate(ctx context.Context, r ledger.Request) (reply *ledger
 		}
 		e.fail(&Failure{Cause: cause, Err: err})
 	}
-	return reply, err
+	return err
 }
 
 // taskFile lets messages name only the files that the task does. An agent may be in a sandbox, and the files are not.

@@ -51,25 +51,35 @@ type Record struct {
 
 // Play plays an attempt. If the context has ended by its return, the record is of no use. paused, unless nil, reports
 // whether this process stood still meanwhile.
-func (s *Stage) Play(ctx context.Context, a *messages.Attempt, id messages.EpisodeID, paused func() bool) Record {
-	began := time.Now()
-	group := groupSeed(s.Env.Config.Training.Seed, a)
-	settings := s.settings(a, ledger.Seed(group, uint64(a.ID.Member)))
-	e := &Episode{ID: id, Attempt: a, Seed: uint32(settings.Seed), GroupSeed: uint32(group), stage: s, ledger: ledger.New(s.Model, settings)}
+//
+// From here down to the sampler's call, the functions that stay on the stack keep their large values in helpers. An
+// episode that waits then fits in a stack of 8 KiB and not 16, which is 0.8 GiB for every 100,000 in flight.
+func (s *Stage) Play(ctx context.Context, a *messages.Attempt, id messages.EpisodeID, paused func() bool) *Record {
+	began, e := time.Now(), s.newEpisode(a, id)
 	ctx, e.cancel = context.WithCancelCause(ctx)
 	defer e.cancel(nil)
 	limit := s.Env.Config.Rollout.RolloutTimeout.Duration()
 	deadline := time.AfterFunc(limit, func() { e.overdue(limit) })
 	err := s.guarded(ctx, e)
 	deadline.Stop()
+	return s.finish(ctx, e, err, time.Since(began), paused)
+}
+
+func (s *Stage) newEpisode(a *messages.Attempt, id messages.EpisodeID) *Episode {
+	group := groupSeed(s.Env.Config.Training.Seed, a)
+	settings := s.settings(a, ledger.Seed(group, uint64(a.ID.Member)))
+	return &Episode{ID: id, Attempt: a, Seed: uint32(settings.Seed), GroupSeed: uint32(group), stage: s, ledger: ledger.New(s.Model, settings)}
+}
+
+// finish releases an episode whose runtime has returned, and makes its record.
+func (s *Stage) finish(ctx context.Context, e *Episode, err error, took time.Duration, paused func() bool) *Record {
 	if failure, failed := errors.AsType[*Failure](Fail(messages.CauseRuntime, err)); failed {
 		e.Abort(failure.Cause, err)
 	}
-	seconds := time.Since(began).Seconds()
 	e.close(ctx)
-
-	r := Record{Tokens: e.Tokens(), Transcript: e.Transcript(), Fact: &messages.Episode{
-		ID: id, Attempt: a.ID, Lane: a.Lane, Environment: a.Environment, Task: a.Task, Worker: s.Env.Worker, Seconds: seconds,
+	a := e.Attempt
+	r := &Record{Tokens: e.Tokens(), Transcript: e.Transcript(), Fact: &messages.Episode{
+		ID: e.ID, Attempt: a.ID, Lane: a.Lane, Environment: a.Environment, Task: a.Task, Worker: s.Env.Worker, Seconds: took.Seconds(),
 	}}
 	r.Transcript.Result = s.redact(string(e.Result))
 	ledger.Count(r.Fact, r.Tokens)

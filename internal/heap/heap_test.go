@@ -1,0 +1,44 @@
+package heap
+
+import (
+	"runtime"
+	"runtime/metrics"
+	"testing"
+	"time"
+)
+
+func TestTheRoomIsLargeForASmallHeapAndAShareOfALargeOne(t *testing.T) {
+	for used, want := range map[uint64]int{0: 1600, 16 << 20: 400, 256 << 20: 100, 1 << 30: 50, 64 << 30: 25} {
+		if got := percent(used); got != want {
+			t.Errorf("%d MiB in use gives %d%%, want %d%%", used>>20, got, want)
+		}
+	}
+}
+
+func TestThePaceFollowsTheHeapUnlessTheUserSetsIt(t *testing.T) {
+	pace := func() uint64 {
+		sample := []metrics.Sample{{Name: "/gc/gogc:percent"}}
+		metrics.Read(sample)
+		return sample[0].Value.Uint64()
+	}
+	await := func(what string, holds func() bool) {
+		for deadline := time.Now().Add(time.Minute); !holds(); runtime.GC() {
+			if time.Now().After(deadline) {
+				t.Fatalf("%s, the pace is %d%%", what, pace())
+			}
+		}
+	}
+	before := pace()
+	t.Setenv("GOMEMLIMIT", "")
+	t.Setenv("GOGC", "100")
+	if Pace(); pace() != before {
+		t.Fatalf("GOGC is set, and the pace went from %d%% to %d%%", before, pace())
+	}
+	t.Setenv("GOGC", "")
+	Pace()
+	await("with a small heap", func() bool { return pace() > 800 })
+	held := make([]byte, 128<<20)
+	await("with 128 MiB in use", func() bool { return pace() < 120 })
+	runtime.KeepAlive(held)
+	await("once that is free", func() bool { return pace() > 800 })
+}
