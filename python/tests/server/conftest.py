@@ -5,6 +5,8 @@ import tiny
 import torch
 from harness import Client
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
@@ -16,11 +18,11 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def serve(model, tmp_path_factory):
-    """Starts a server on a tiny model, or on `base_model`, and returns its client."""
+    """Starts a server on a tiny model, or on `base_model`, and returns its client. It uses CUDA if present."""
     clients = []
 
     def start(kind="llama", **settings):
-        settings.setdefault("devices", ["cpu"])
+        settings = {"devices": [DEVICE], "dtype": "float32"} | settings
         clients.append(
             Client(
                 tmp_path_factory.mktemp("run"), base_model=settings.pop("base_model", None) or model(kind), **settings

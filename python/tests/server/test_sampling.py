@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+import transformers
 from harness import DEADLINE, Refused, sequence, uneven
 
 from rollmill.server.engine import Prompt
@@ -51,6 +52,17 @@ def test_greedy_top_k_and_top_p_narrow_the_choice(serve):
     greedy = client.sample(PROMPT, temperature=0)["ids"]
     assert client.sample(PROMPT, top_k=1, seed=1)["ids"] == client.sample(PROMPT, top_p=1e-6, seed=2)["ids"] == greedy
     assert len({client.sample(PROMPT, top_k=2, seed=seed, max_tokens=1)["ids"][0] for seed in range(20)}) == 2
+
+
+def test_each_row_of_a_batch_is_narrowed_as_transformers_narrows_it(serve, model):
+    sampler = serve().engine.sampler
+    logits = transformers.AutoModelForCausalLM.from_pretrained(model())(torch.tensor([PROMPT])).logits[:, -1] / 0.2
+    limits = [(0, 1.0), (5, 1.0), (0, 0.5), (20, 0.7), (10**30, 0.8)] * 4
+    prompts = [Prompt("", tuple(PROMPT), 1, i, 0.2, top_k=k, top_p=p) for i, (k, p) in enumerate(limits)]
+    for (k, p), reply in zip(limits, run(sampler, [Job(sampler.base, prompt) for prompt in prompts]), strict=True):
+        kept = transformers.TopKLogitsWarper(k)(None, logits) if k else logits
+        expected = transformers.TopPLogitsWarper(p)(None, kept).log_softmax(-1)[0, reply.ids].tolist()
+        assert reply.logprobs == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_reply_ends_at_a_stop_id_a_stop_text_or_a_limit(serve):
