@@ -183,6 +183,25 @@ def test_a_refused_step_changes_nothing(serve):
     torch.testing.assert_close(weights(client.publish()["path"]), after)
 
 
+def test_a_full_device_is_an_error_that_names_the_setting(serve, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has 1.00 GiB free. More.")
+
+    client = serve().restore()
+    with monkeypatch.context() as patch:
+        patch.setattr("rollmill.server.pytorch.model.Model.distribution", full)
+        with pytest.raises(Refused, match=r"internal: .*backend\.max_sample_batch.*allocate 2\.00 GiB"):
+            client.sample([5, 6])
+        with pytest.raises(Refused, match=r"internal: .*backend\.micro_batch_tokens.*allocate 2\.00 GiB"):
+            client.step(BATCH)
+    assert len(client.sample([5, 6], seed=1)["ids"]) == 6
+    with pytest.raises(Refused, match="not_restored"):
+        client.step(BATCH)
+    monkeypatch.setattr("transformers.PreTrainedModel.to", full)
+    with pytest.raises(Invalid, match=r"out of memory for the weights.*backend\.dtype"):
+        serve()
+
+
 def test_wrong_settings_and_paths_are_named(serve, tmp_path):
     with pytest.raises(Invalid, match=r"model\.target_modules: the model has no .query."):
         serve(target_modules=["query"])

@@ -33,6 +33,12 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if half else torch.float32
 
 
+def out_of_memory(error: Exception, where: str, repair: str) -> MemoryError:
+    """Names the setting to change. The result has no traceback, which would keep the failed pass's tensors alive."""
+    sizes = ". ".join(str(error).split(". ")[1:3])
+    return MemoryError(f"the device ran out of memory {where}; {repair} ({sizes or error})")
+
+
 class Turns:
     """A lock that is granted in order, so that sampler and trainer alternate on one device."""
 
@@ -69,7 +75,11 @@ class Model:
             kind.from_pretrained(settings.base_model, dtype=self.dtype, **settings.hub).eval().requires_grad_(False)
         )
         if move:
-            self.net.to(device)
+            try:
+                self.net.to(device)
+            except torch.OutOfMemoryError as error:
+                repair = 'free it, set backend.dtype = "bfloat16", or use a smaller model'
+                raise Invalid(str(out_of_memory(error, f"for the weights of {settings.base_model}", repair))) from None
         self.config = self.net.config
         self.image_id: int | None = config.image_token_id if self.vision else None
         self._takes = inspect.signature(self.net.forward).parameters

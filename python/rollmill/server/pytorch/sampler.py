@@ -19,7 +19,7 @@ from rollmill.server.engine import Prompt, Reply
 from rollmill.server.errors import Invalid
 from rollmill.server.prefix import common_prefix
 from rollmill.server.pytorch.adapters import Adapter
-from rollmill.server.pytorch.model import Model
+from rollmill.server.pytorch.model import Model, out_of_memory
 
 CACHED_PROMPTS = 32
 CACHED_TOKENS = 16384
@@ -174,6 +174,10 @@ class Sampler:
         self._active = jobs[0].adapter
         try:
             work()
+        except torch.OutOfMemoryError as error:
+            self._prefills.clear()
+            for job in jobs:
+                job.end(out_of_memory(error, "in sampling", "lower backend.max_sample_batch or model.max_seq_len"))
         except Exception as error:
             for job in jobs:
                 job.end(error)

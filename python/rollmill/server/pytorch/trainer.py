@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -21,7 +22,7 @@ from rollmill.server import wire
 from rollmill.server.engine import Example
 from rollmill.server.errors import Invalid, NonFinite
 from rollmill.server.pytorch import adapters, losses
-from rollmill.server.pytorch.model import Model
+from rollmill.server.pytorch.model import Model, out_of_memory
 from rollmill.server.pytorch.packing import Tree, pack
 from rollmill.server.settings import Settings
 
@@ -240,9 +241,9 @@ class Trainer:
         model, team = self._model, self._team
         every = self._pack(examples)
         trees = team.share(every)
-        references = self._references(trees, step.temperature or 1.0) if step.loss.kl_coef else [None] * len(trees)
-        sums = torch.zeros(len(SUMS), device=model.device)
         try:
+            references = self._references(trees, step.temperature or 1.0) if step.loss.kl_coef else [None] * len(trees)
+            sums = torch.zeros(len(SUMS), device=model.device)
             for i, (tree, reference) in enumerate(zip(trees, references, strict=True)):
                 with model.turns.take(), team.accumulate(self._net, last=i == len(trees) - 1):
                     own = self._sums(tree, step, loss, reference) * tree.counts
@@ -253,6 +254,12 @@ class Trainer:
                 if not all(map(math.isfinite, found.values())):
                     raise NonFinite(f"the loss of step {step.step} is not finite, so the step was not applied")
                 norm = self._update(step.optimizer)
+        except torch.OutOfMemoryError as error:
+            # The frames of the failed pass hold its activations, and sampling needs the room.
+            traceback.clear_frames(error.__traceback__)
+            where = f"in a step with micro-batches of up to {max(len(tree.ids) for tree in every)} tokens"
+            repair = "lower backend.micro_batch_tokens, or set backend.gradient_checkpointing = true"
+            raise out_of_memory(error, where, repair) from None
         finally:
             self._optimizer.zero_grad()
         tokens = sum(len(example.places) for example in examples)
