@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -114,29 +115,34 @@ func (w workload) count(t *testing.T) (answered, flying int) {
 	return answered, flying
 }
 
-// await waits until the model has answered so many samples, and returns how many it has and the most seen in flight.
-func (w workload) await(t *testing.T, samples int) (answered, peak int) {
+// await waits until the model has answered so many samples, and returns how many it has and those in flight at each look.
+func (w workload) await(t *testing.T, samples int) (answered int, flights []float64) {
 	for moved := time.Now(); answered < samples; time.Sleep(50 * time.Millisecond) {
 		now, flying := w.count(t)
-		if peak = max(peak, flying); now > answered {
+		if flights = append(flights, float64(flying)); now > answered {
 			answered, moved = now, time.Now()
 		} else if time.Since(moved) > testkit.Patience+w.Delay {
 			t.Fatalf("nothing has moved since sample %d", answered)
 		}
 	}
-	return answered, peak
+	return answered, flights
 }
 
 // cost is what a subject used for each episode, once it was warm.
 type cost struct {
-	cpu                time.Duration
-	perSecond          float64
-	peakMiB, maxFlying int
+	cpu       time.Duration
+	perSecond float64
+	peakMiB   int
+	// flights are the numbers of samples that the model held, where it delays them.
+	flights []float64
 }
 
 func (c cost) String() string {
-	return fmt.Sprintf("%.3f ms of CPU an episode, %.0f episodes a second, at most %d MiB and %d samples in flight",
-		c.cpu.Seconds()*1000, c.perSecond, c.peakMiB, c.maxFlying)
+	text := fmt.Sprintf("%.3f ms of CPU an episode, %.0f episodes a second, at most %d MiB", c.cpu.Seconds()*1000, c.perSecond, c.peakMiB)
+	if len(c.flights) > 0 {
+		text += fmt.Sprintf("; in flight: median %.0f, at most %.0f", median(c.flights), slices.Max(c.flights))
+	}
+	return text
 }
 
 // measure counts the CPU of processes over some episodes, after a warm-up.
@@ -152,8 +158,11 @@ func (w workload) measure(t *testing.T, warmUp, episodes int, pids ...int) (c co
 	}
 	from, _ := w.await(t, warmUp)
 	began, before := time.Now(), used()
-	to, flying := w.await(t, from+episodes)
-	c = cost{cpu: (used() - before) / time.Duration(to-from), perSecond: float64(to-from) / time.Since(began).Seconds(), maxFlying: flying}
+	to, flights := w.await(t, from+episodes)
+	c = cost{cpu: (used() - before) / time.Duration(to-from), perSecond: float64(to-from) / time.Since(began).Seconds()}
+	if w.Delay > 0 {
+		c.flights = flights
+	}
 	for _, pid := range pids {
 		c.peakMiB += memoryMiB(t, pid, "VmHWM:")
 	}

@@ -142,11 +142,11 @@ func atropos(t *testing.T, w workload) cost {
 }
 
 func TestShortEpisodes(t *testing.T) {
-	ours := subject(t, "rollmill", short, pipeline(1000, 16000))
+	ours := subject(t, "rollmill", short, pipeline(1000, 64000))
 	for _, other := range []struct {
 		name    string
 		measure func(*testing.T, workload) cost
-	}{{"floor", floor(16000)}, {"verifiers", verifiers}, {"agentlightning", agentLightning}, {"atropos", atropos}} {
+	}{{"floor", floor(64000)}, {"verifiers", verifiers}, {"agentlightning", agentLightning}, {"atropos", atropos}} {
 		if theirs := subject(t, other.name, short, other.measure); theirs.cpu > 0 {
 			t.Logf("Rollmill takes %.2f times the CPU of %s", ratio(ours, theirs), other.name)
 		}

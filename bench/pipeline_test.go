@@ -66,11 +66,12 @@ func TestTenTimesTheTasksOrTokens(t *testing.T) {
 	t.Logf("ten times the tasks cost %.2f times the CPU an episode, and ten times the tokens %.2f", ratio(tasks, base), ratio(tokens, base))
 }
 
+// Five minutes an episode is 333 a second, which leaves 2 cores room for the model as well.
 func TestAHundredThousandInFlight(t *testing.T) {
 	inFlight := func(n, episodes int) cost {
-		return subject(t, fmt.Sprint(n), workload{Tokens: short.Tokens, InFlight: n, Delay: 2 * time.Minute}, func(t *testing.T, w workload) cost {
+		return subject(t, fmt.Sprint(n), workload{Tokens: short.Tokens, InFlight: n, Delay: 5 * time.Minute}, func(t *testing.T, w workload) cost {
 			w.URL = strings.Replace(w.URL, "http:", "h2c:", 1)
-			process, _ := w.rollmill(t, 1000, "training.groups_per_step=32", "training.max_steps_off_policy=1024", "training.admission_steps_ahead=1024")
+			process, _ := w.rollmill(t, 1000, fmt.Sprint("training.groups_per_step=", n/100), "training.max_steps_off_policy=32", "training.admission_steps_ahead=32")
 			return w.measure(t, episodes/4, episodes, process.Pid())
 		})
 	}
@@ -78,16 +79,26 @@ func TestAHundredThousandInFlight(t *testing.T) {
 	t.Logf("an episode costs %.2f times as much with 100,000 in flight as with 1,000", ratio(many, few))
 }
 
+// The run is killed at the first mark and at the last. Between them it is one process, so that a leak would add up.
 func TestAMillionEpisodes(t *testing.T) {
-	w := workload{Tokens: 16, InFlight: 256}.withModel(t)
+	const first, last, window = 100_000, 1_000_000, 60_000
+	w := short.withModel(t)
 	process, run := w.rollmill(t, 1000, "output.trace=off", "output.trainer_checkpoint_every=0")
-	for _, episodes := range []int{100_000, 400_000, 1_000_000} {
-		w.await(t, episodes)
-		t.Logf("after %d episodes: %d MiB of memory at most, %.0f MiB in the broker", episodes, memoryMiB(t, process.Pid(), "VmHWM:"), diskMiB(run.Dir.Path("store")))
+	for mark := first; mark <= last; mark += (last - first) / 3 {
+		// Memory and the broker's files rise and fall with each trim, so each is the most over the latest episodes.
+		var memory, files float64
+		for answered, _ := w.await(t, mark-window); answered < mark; answered, _ = w.await(t, answered+500) {
+			memory, files = max(memory, float64(memoryMiB(t, process.Pid(), "VmRSS:"))), max(files, diskMiB(run.Dir.Path("store")))
+		}
+		t.Logf("up to %d episodes: at most %.0f MiB of memory and %.0f MiB in the broker", mark, memory, files)
+		if mark != first && mark != last {
+			continue
+		}
 		process.Kill()
 		killed := time.Now()
 		answered, _ := w.count(t)
-		process = testkit.Command{}.Start(t, "resume", string(run.Dir))
+		process = testkit.Command{Timeout: time.Hour}.Start(t, "resume", string(run.Dir))
+		// More than the steps ahead can hold, so the trainer has replayed its batches and is taking new ones.
 		w.await(t, answered+2000)
 		t.Logf("killed there, it had played 2,000 more after %.1f s", time.Since(killed).Seconds())
 	}

@@ -11,6 +11,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/http"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -62,6 +63,7 @@ func cannedGroup(tokens int) []byte {
 // serveModel is a sampler that answers from a can after a delay, and a trainer that reads a step and learns nothing.
 // GET /count gives the samples answered and the samples in flight.
 func serveModel(w workload) error {
+	debug.SetGCPercent(400) // It shares its cores with what is measured.
 	model, replies := sim.New(sim.Options{}), [][]byte{cannedReply(w.Tokens, " yes"), cannedReply(w.Tokens, " no")}
 	server, mux := remote.NewServer(model, ""), http.NewServeMux()
 	var answered, flying atomic.Int64

@@ -70,6 +70,9 @@ func (l *Log) Transcript(ctx context.Context, e *messages.Episode) (*messages.Tr
 
 func (l *Log) join(ctx context.Context, ref messages.Ref, get func(context.Context, uint64) ([]byte, error)) ([]byte, error) {
 	var data []byte
+	if len(ref.Seqs) > 1 {
+		data = make([]byte, 0, min(max(ref.Bytes, 0), messages.MaxBytes, len(ref.Seqs)*bulkChunk))
+	}
 	for _, seq := range ref.Seqs {
 		if seq == 0 || len(data) > messages.MaxBytes {
 			return nil, ErrNotFound

@@ -58,6 +58,8 @@ func (l *loader) derive() {
 		fill(l, path+".max_concurrent_rollouts", &set.MaxConcurrentRollouts, max(set.SamplesPerTask, l.Rollout.MaxConcurrentRollouts/4))
 		l.Eval.Sets[name] = set
 	}
+	// Heartbeats then come at no more than 6,000 a second, up to 120,000 in flight.
+	fill(l, "broker.ack_wait_seconds", &l.Broker.AckWait, Seconds(min(max(10, l.Rollout.MaxConcurrentRollouts/2000), 60)))
 	var longest Seconds
 	for _, env := range l.AllEnvs() {
 		longest = max(longest, env.Runtime.Config.AgentTimeout)

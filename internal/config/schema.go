@@ -196,7 +196,7 @@ type Output struct {
 // Broker is [broker].
 type Broker struct {
 	Sync      string  `toml:"sync" default:"interval" enum:"interval,always" doc:"When the embedded broker syncs to disk: every second, or on every write at several times the CPU."`
-	AckWait   Seconds `toml:"ack_wait_seconds" default:"10" gt:"0" doc:"Silence after which a worker's attempts go to another."`
+	AckWait   Seconds `toml:"ack_wait_seconds" derived:"10, or 1 for every 2,000 of rollout.max_concurrent_rollouts, up to 60" gt:"0" doc:"Silence after which a worker's attempts go to another. Each attempt sends three heartbeats in that time."`
 	Lease     Seconds `toml:"lease_seconds" default:"10" gt:"0" doc:"Silence after which a standby takes over from a decider."`
 	Snapshot  Seconds `toml:"snapshot_seconds" default:"10" gt:"0" doc:"How often the monitor syncs the run directory, snapshots the log and trims it."`
 	MinFreeMB int     `toml:"min_free_mb" default:"512" min:"0" doc:"Stop admitting work when the disk has less than this left, beyond room for the open work and a checkpoint."`

@@ -14,16 +14,16 @@ import (
 // The room between collections is what is in use, within these bounds. Past the upper one it is a share of what is
 // in use, so that the cost of collecting stays in proportion.
 const (
-	leastRoom  = 64 << 20
-	ampleRoom  = 512 << 20
-	largeShare = 4
+	leastRoom  = 256 << 20
+	ampleRoom  = 384 << 20
+	largeShare = 6
 	// maxPercent keeps Go's own smallest heap, 4 MiB times the percentage, at leastRoom.
-	maxPercent = 1600
+	maxPercent = 6400
 )
 
-// Pace adjusts the collector after each collection from now on, unless GOGC or GOMEMLIMIT is set.
+// Pace adjusts the collector after each collection from now on, unless GOGC is set. GOMEMLIMIT applies as ever.
 func Pace() {
-	if os.Getenv("GOGC") == "" && os.Getenv("GOMEMLIMIT") == "" {
+	if os.Getenv("GOGC") == "" {
 		adjust(100)
 	}
 }

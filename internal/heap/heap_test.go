@@ -8,7 +8,7 @@ import (
 )
 
 func TestTheRoomIsLargeForASmallHeapAndAShareOfALargeOne(t *testing.T) {
-	for used, want := range map[uint64]int{0: 1600, 16 << 20: 400, 256 << 20: 100, 1 << 30: 50, 64 << 30: 25} {
+	for used, want := range map[uint64]int{0: 6400, 16 << 20: 1600, 256 << 20: 100, 1 << 30: 37, 64 << 30: 16} {
 		if got := percent(used); got != want {
 			t.Errorf("%d MiB in use gives %d%%, want %d%%", used>>20, got, want)
 		}
@@ -29,7 +29,6 @@ func TestThePaceFollowsTheHeapUnlessTheUserSetsIt(t *testing.T) {
 		}
 	}
 	before := pace()
-	t.Setenv("GOMEMLIMIT", "")
 	t.Setenv("GOGC", "100")
 	if Pace(); pace() != before {
 		t.Fatalf("GOGC is set, and the pace went from %d%% to %d%%", before, pace())
@@ -38,7 +37,7 @@ func TestThePaceFollowsTheHeapUnlessTheUserSetsIt(t *testing.T) {
 	Pace()
 	await("with a small heap", func() bool { return pace() > 800 })
 	held := make([]byte, 128<<20)
-	await("with 128 MiB in use", func() bool { return pace() < 120 })
+	await("with 128 MiB in use", func() bool { return pace() < 240 })
 	runtime.KeepAlive(held)
 	await("once that is free", func() bool { return pace() > 800 })
 }

@@ -1,30 +1,39 @@
 package runstate
 
 import (
+	"bufio"
 	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"slices"
 
+	"github.com/klauspost/compress/s2"
 	"github.com/vmihailenco/msgpack/v5"
 
 	"github.com/rollmill/rollmill/pkg/messages"
 )
 
-// snapshotFormat is a snapshot's first byte. The rest is the State's exported fields by name, so
-// renaming one of them changes the format.
-const snapshotFormat = 1
+// A snapshot's first byte is its format. The rest is the State's exported fields by name, so renaming one of them needs
+// a new format. The names repeat for each member, which is why they are written as an S2 stream.
+const (
+	plainSnapshot  = 1
+	snapshotFormat = 2
+	snapshotBlock  = 128 << 10
+)
 
 // Snapshot encodes the state. Restoring it and applying the later records gives the state that
 // the whole log gives.
 func (s *State) Snapshot() ([]byte, error) {
 	out := bytes.NewBuffer([]byte{snapshotFormat})
-	e := msgpack.NewEncoder(out)
+	compressed := s2.NewWriter(out, s2.WriterConcurrency(1), s2.WriterBlockSize(snapshotBlock))
+	buffered := bufio.NewWriter(compressed)
+	e := msgpack.NewEncoder(buffered)
 	e.UseCompactInts(true)
 	e.SetOmitEmpty(true)
-	if err := e.Encode(s); err != nil {
+	if err := errors.Join(e.Encode(s), buffered.Flush(), compressed.Close()); err != nil {
 		return nil, fmt.Errorf("encode a snapshot: %w", err)
 	}
 	return out.Bytes(), nil
@@ -35,11 +44,14 @@ func Restore(snapshot []byte) (*State, error) {
 	if len(snapshot) == 0 {
 		return nil, errors.New("the snapshot is empty")
 	}
-	if snapshot[0] != snapshotFormat {
+	var fields io.Reader = bytes.NewReader(snapshot[1:])
+	if snapshot[0] == snapshotFormat {
+		fields = s2.NewReader(fields, s2.ReaderAllocBlock(snapshotBlock))
+	} else if snapshot[0] != plainSnapshot {
 		return nil, fmt.Errorf("the snapshot was %w", messages.ErrNewerFormat)
 	}
 	s := New()
-	if err := msgpack.Unmarshal(snapshot[1:], s); err != nil {
+	if err := msgpack.NewDecoder(fields).Decode(s); err != nil {
 		return nil, fmt.Errorf("read the snapshot: %w", err)
 	}
 	if s.Start == nil {

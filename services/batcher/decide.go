@@ -13,6 +13,8 @@ const (
 	// maxMembers bounds the members that one decision judges or cancels, and so its size. What is
 	// left over goes in the next.
 	maxMembers = 1024
+	// maxBatchTokens keeps a step's request under the 1 GiB that trainers take, and so bounds the bridge's memory.
+	maxBatchTokens = 60_000_000
 	// minPatience keeps a busy machine's pauses from cutting episodes that take milliseconds.
 	minPatience = time.Second
 	// maxPatience only keeps a huge patience from overflowing a duration.
@@ -97,6 +99,9 @@ func (d *decision) formBatch() {
 	if groups = groups[:min(size, len(groups))]; !leavesSeats(s, groups) {
 		return
 	}
+	if n := fitting(groups); n < len(groups) {
+		groups, last = groups[:n], false
+	}
 	batch := &messages.Batch{Step: s.NextBatch, Last: last || s.NextBatch+1 == s.Settings.MaxSteps}
 	for _, g := range groups {
 		for _, m := range g.Seats {
@@ -108,6 +113,22 @@ func (d *decision) formBatch() {
 		}
 	}
 	d.facts = append(d.facts, batch)
+}
+
+// fitting returns how many of the first groups one step can carry, and at least one.
+func fitting(groups []*runstate.Group) int {
+	tokens := 0
+	for i, g := range groups {
+		for _, m := range g.Seats {
+			if m.Verdict.Outcome == messages.Usable {
+				tokens += m.Episode.PromptTokens + m.Episode.SampledTokens
+			}
+		}
+		if tokens > maxBatchTokens {
+			return max(i, 1)
+		}
+	}
+	return len(groups)
 }
 
 // leavesSeats reports whether the groups that a batch leaves open, taken oldest first, all still

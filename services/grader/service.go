@@ -29,22 +29,24 @@ type Options struct {
 	// Slots is how many episodes and groups are graded at once, shared fairly
 	// among the runs. 0 gives each run its max_concurrent_verifiers.
 	Slots int
+	// Bytes bounds the stored size of the episodes that are graded at once. The default is worker.DefaultBudget.
+	Bytes int
 }
 
 // Run grades until ctx ends.
 func Run(ctx context.Context, o Options) error {
-	shared := worker.NewPool(o.Slots)
+	shared, budget := worker.NewPool(o.Slots), worker.NewBudget(o.Bytes)
 	discovery := worker.Options{Bus: o.Bus, Logger: o.Logger, Service: "grader", Worker: o.Worker, Pools: o.Pools, Run: o.Run}
 	return worker.Discover(ctx, discovery, func(ctx context.Context, run *worker.Run) error {
 		slots := shared
 		if o.Slots == 0 {
 			slots = worker.NewPool(run.Config.Rollout.MaxConcurrentVerifiers)
 		}
-		return serve(ctx, run, slots, o.Pools)
+		return serve(ctx, run, slots, budget, o.Pools)
 	})
 }
 
-func serve(ctx context.Context, run *worker.Run, slots *worker.Pool, pools []string) error {
+func serve(ctx context.Context, run *worker.Run, slots *worker.Pool, budget *worker.Budget, pools []string) error {
 	if run.Start.Recipe == messages.RecipeSFT {
 		return nil
 	}
@@ -70,7 +72,7 @@ func serve(ctx context.Context, run *worker.Run, slots *worker.Pool, pools []str
 		}
 		queues = append(queues, worker.Queue{
 			Name: d.queue, Subjects: subjects, Keys: d.keys, Results: run.Log.Subjects(&messages.Grade{}), Settles: settles,
-			Handle: func(ctx context.Context, job *worker.Job) error { return handle(ctx, run, d, job) },
+			Handle: func(ctx context.Context, job *worker.Job) error { return handle(ctx, run, d, budget, job) },
 		})
 	}
 	return slots.Serve(ctx, run, queues...)
@@ -106,7 +108,7 @@ func settles(fact messages.Fact) (keys []string) {
 
 func key(episode messages.EpisodeID, grader string) string { return string(episode) + " " + grader }
 
-func handle(ctx context.Context, run *worker.Run, d *desk, job *worker.Job) error {
+func handle(ctx context.Context, run *worker.Run, d *desk, budget *worker.Budget, job *worker.Job) error {
 	var env envKey
 	var members []member
 	var err error
@@ -117,6 +119,19 @@ func handle(ctx context.Context, run *worker.Run, d *desk, job *worker.Job) erro
 		env = envKey{f.Lane, f.Environment}
 		members, err = readMembers(ctx, run.Log, f)
 	}
+	bytes := 0
+	for _, m := range members {
+		for _, ref := range []*messages.Ref{m.TranscriptRef, m.Tokens} {
+			if ref != nil {
+				bytes += min(ref.Bytes, messages.MaxBytes)
+			}
+		}
+	}
+	return budget.Spend(ctx, bytes, func() error { return grade(ctx, run, d.graders[env], job, members, err) })
+}
+
+// grade scores the members, unless reading their facts ended in err.
+func grade(ctx context.Context, run *worker.Run, graders []*grader, job *worker.Job, members []member, err error) error {
 	for i := 0; i < len(members) && err == nil; i++ {
 		members[i].transcript, err = run.Log.Transcript(ctx, members[i].Episode)
 	}
@@ -125,7 +140,7 @@ func handle(ctx context.Context, run *worker.Run, d *desk, job *worker.Job) erro
 	}
 	lost := err
 
-	graders := slices.DeleteFunc(slices.Clone(d.graders[env]), func(g *grader) bool {
+	graders = slices.DeleteFunc(slices.Clone(graders), func(g *grader) bool {
 		return g.implied && lost == nil && !slices.ContainsFunc(members, func(m member) bool { return m.GradeGroup })
 	})
 	results, failures := make([][]messages.Grading, len(graders)), make([]error, len(graders))

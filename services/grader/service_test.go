@@ -212,3 +212,23 @@ func TestCheckNamesTheGradersLine(t *testing.T) {
 		t.Errorf("the rows were misjudged: %v", err)
 	}
 }
+
+func TestLargeEpisodesAreGradedOneAtATimeWhileSmallOnesShareTheSlots(t *testing.T) {
+	const episodes = 4
+	// Each call adds a file while it runs, and scores the number of files. A small one waits until all are there.
+	r := newRig(t, `graders = [{name = "g", kind = "command", command = ["sh", "-c", '''
+size=$(wc -c); mine=$(mktemp running/XXXXXX)
+if [ $size -lt 9999 ]; then until [ $(ls running | wc -l) -eq 4 ]; do sleep 0.05; done; echo 4; exit; fi
+sleep 0.2; ls running | wc -l; rm $mine''']}]`)
+	r.must(os.Mkdir(filepath.Join(r.dir, "running"), 0o700))
+	want := map[string]string{}
+	for range episodes {
+		want[string(r.play(strings.Repeat("x", 40<<10), r.inBulk).Episode)+"/g"] = "g:1"
+	}
+	r.serve(Options{Slots: episodes, Bytes: 100 << 10})
+	r.expect(len(want), want)
+	for range episodes {
+		want[string(r.play("x", r.inBulk).Episode)+"/g"] = "g:4"
+	}
+	r.expect(len(want), want)
+}

@@ -10,23 +10,37 @@ import (
 	"github.com/rollmill/rollmill/internal/bus"
 	"github.com/rollmill/rollmill/internal/rundir"
 	"github.com/rollmill/rollmill/internal/runstate"
+	"github.com/rollmill/rollmill/internal/spool"
 	"github.com/rollmill/rollmill/pkg/messages"
 )
 
-// cacheBytes bounds the episodes that are held until their groups close. Any others are read from the log again.
-const cacheBytes = 64 << 20
+// cacheBytes bounds the episodes that are held until their groups close. Any others go in the spool.
+const cacheBytes = 16 << 20
 
 // episodeCache holds whole episode facts, which the fold keeps only without their text.
 type episodeCache struct {
 	bySeq map[uint64]cachedEpisode
 	bytes int
-	// meanBytes is about how much of the broker's disk a recent episode took.
-	meanBytes float64
+	spool *spool.Spool[uint64]
+	// meanBytes is about how much of the broker's disk a recent episode took, and meanFactBytes how much its fact did.
+	meanBytes, meanFactBytes float64
 }
+
+// episodeSubject says whose facts a spooled record holds, which is all that decoding needs.
+var episodeSubject = messages.Subject("run", &messages.Episode{})
 
 type cachedEpisode struct {
 	*messages.Episode
 	bytes int
+}
+
+func newEpisodeCache() episodeCache {
+	return episodeCache{bySeq: map[uint64]cachedEpisode{}, spool: spool.New[uint64](0)}
+}
+
+func (c *episodeCache) has(seq uint64) bool {
+	_, held := c.bySeq[seq]
+	return held || c.spool.Has(seq)
 }
 
 func (c *episodeCache) offer(state *runstate.State, record bus.Record, e *messages.Episode) {
@@ -40,26 +54,33 @@ func (c *episodeCache) offer(state *runstate.State, record bus.Record, e *messag
 			size += ref.Bytes
 		}
 	}
-	c.meanBytes = 0.99*cmp.Or(c.meanBytes, float64(size)) + 0.01*float64(size)
-	if _, held := c.bySeq[record.Seq]; held || c.bytes+len(record.Data) > cacheBytes {
+	c.meanBytes, c.meanFactBytes = drift(c.meanBytes, size), drift(c.meanFactBytes, len(record.Data))
+	if c.has(record.Seq) {
 		return
-	}
-	if c.bySeq == nil {
-		c.bySeq = map[uint64]cachedEpisode{}
+	} else if c.bytes+len(record.Data) > cacheBytes {
+		c.spool.Put(record.Seq, record.Data) // What it declines is read from the log again.
+		return
 	}
 	c.bySeq[record.Seq] = cachedEpisode{e, len(record.Data)}
 	c.bytes += len(record.Data)
 }
 
-func (c *episodeCache) take(ctx context.Context, log *bus.Log, m *runstate.Member) (*messages.Episode, error) {
+func drift(mean float64, value int) float64 {
+	return 0.99*cmp.Or(mean, float64(value)) + 0.01*float64(value)
+}
+
+func (c *episodeCache) take(ctx context.Context, read func(context.Context, uint64) (bus.Record, error), m *runstate.Member) (*messages.Episode, error) {
 	held, ok := c.bySeq[m.EpisodeSeq]
 	delete(c.bySeq, m.EpisodeSeq)
 	if c.bytes -= held.bytes; ok && held.ID == m.Episode.ID {
 		return held.Episode, nil
 	}
-	record, err := log.Record(ctx, m.EpisodeSeq)
-	if err != nil {
-		return nil, err
+	record := bus.Record{Subject: episodeSubject, Data: c.spool.Take(m.EpisodeSeq)}
+	if record.Data == nil {
+		var err error
+		if record, err = read(ctx, m.EpisodeSeq); err != nil {
+			return nil, err
+		}
 	}
 	facts, _ := record.Facts() // a record that the fold took decodes
 	for _, fact := range facts {
@@ -195,8 +216,8 @@ func namedScores(m *runstate.Member) (rewards, metrics map[string]float64) {
 
 // transcribe adds the text and, if asked, the tokens. What a power cut or a bad worker lost becomes a note.
 func (r *recorder) transcribe(ctx context.Context, m *runstate.Member, e *rundir.Episode) error {
-	trace, log := r.run.Config.Output.Trace, r.run.Log
-	played, err := r.held.take(ctx, log, m)
+	trace := r.run.Config.Output.Trace
+	played, err := r.held.take(ctx, r.logRecord, m)
 	if err == nil {
 		if e.Row = []byte(played.Task.Row); played.Transcript != nil {
 			e.Transcript.Transcript = *played.Transcript
@@ -212,15 +233,6 @@ func (r *recorder) transcribe(ctx context.Context, m *runstate.Member, e *rundir
 	if errors.Is(err, bus.ErrNotFound) {
 		e.Notes = append(e.Notes, rundir.Note{From: "monitor", Text: "a part of this episode could not be read from the log", Error: true})
 		return nil
-	}
-	return err
-}
-
-// bulk takes a value that does not decode as lost, since reading it again would fail for ever.
-func (r *recorder) bulk(ctx context.Context, ref messages.Ref, into any) error {
-	data, err := r.run.Log.Bulk(ctx, ref)
-	if err == nil && messages.Unmarshal(data, into) != nil {
-		return bus.ErrNotFound
 	}
 	return err
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -78,6 +79,8 @@ type play struct {
 	tokens int
 	// lost, unless empty, is an error of the grader.
 	lost string
+	// padding lengthens the reply.
+	padding int
 }
 
 // group plays and judges a training group that was opened at a version, and returns its part of a batch.
@@ -96,7 +99,7 @@ func (s *script) group(version int, outcome messages.Outcome, plays ...play) []m
 			Task: messages.Task{ID: fmt.Sprint("task-", id), Row: `{"id": 1234567890123456789}`}, Seconds: 1, Generations: 1,
 			VersionMin: version, VersionMax: version, SampledTokens: p.tokens, TrainableTokens: p.tokens,
 		}
-		transcript := &messages.Transcript{Messages: []messages.Message{{Role: "assistant", Content: "reply " + attempt.String()}}}
+		transcript := &messages.Transcript{Messages: []messages.Message{{Role: "assistant", Content: "reply " + attempt.String() + strings.Repeat(" ", p.padding)}}}
 		if episode.Transcript = transcript; i > 0 {
 			ref, err := s.log.PutValue(s.t.Context(), transcript)
 			check(s.t, err)

@@ -103,6 +103,31 @@ func TestRestartsLeaveTheFilesOfAMonitorThatNeverStopped(t *testing.T) {
 	}
 }
 
+func TestABatchLargerThanTheMonitorsMemoryIsArchivedWhole(t *testing.T) {
+	// The first member's transcript is in its fact, and the second's in the bulk stream.
+	const groups, padding = 20, 1 << 20
+	for _, restarted := range []bool{false, true} {
+		s := newScript(t)
+		var batch []messages.BatchEpisode
+		for range groups {
+			batch = append(batch, s.group(0, messages.Usable, play{reward: 1, tokens: 2, padding: padding}, play{tokens: 2, padding: padding})...)
+		}
+		if s.step(false); restarted {
+			stop, _ := s.monitor(s.dir)
+			s.awaitStep(0)
+			stop()
+		}
+		s.train(batch, nil, false)
+		s.finish()
+		rows := strings.Split(read(t, s.dir, rundir.EpisodesFile), "\n")[2:]
+		for i, e := range batch {
+			if !strings.Contains(rows[i], `"reply `+e.Attempt.String()+strings.Repeat(" ", padding)+`"`) {
+				t.Fatalf("restarted %v: the row of %s is %.400s", restarted, e.Attempt, rows[i])
+			}
+		}
+	}
+}
+
 func TestTheLogOfACheckStaysWhole(t *testing.T) {
 	t.Parallel()
 	s := newScript(t, "broker.snapshot_seconds=0.02")

@@ -34,6 +34,7 @@ type recorder struct {
 	state *runstate.State
 	tally tally
 	held  episodeCache
+	ahead ahead
 	// torn says that a record is in the fold but its rows are not all written, so nothing may be committed.
 	torn bool
 	// toldSteps and toldEvals count the rows to come that an earlier process has already reported.
@@ -43,6 +44,8 @@ type recorder struct {
 // record returns nil when the run has ended and its end is in the directory.
 func (r *recorder) record(ctx context.Context) (err error) {
 	defer func() { err = errors.Join(err, r.writer.Close()) }()
+	r.held = newEpisodeCache()
+	defer r.held.spool.Clear()
 	keeper := &keeper{recorder: r, committed: r.state.Seq, keeps: map[uint64]uint64{}}
 	if !r.ended() {
 		following, stop := context.WithCancelCause(ctx)
@@ -99,10 +102,14 @@ func (r *recorder) apply(ctx context.Context, record bus.Record) error {
 			}
 		}
 	}
-	for _, event := range events {
-		if err := r.handle(ctx, event); err != nil {
-			return err
+	for len(events) > 0 {
+		covered := r.readAhead(ctx, events)
+		for _, event := range events[:covered] {
+			if err := r.handle(ctx, event); err != nil {
+				return err
+			}
 		}
+		events, r.ahead = events[covered:], ahead{}
 	}
 	if c := r.state.Checkpoint; c != checkpoint {
 		if err := r.noteVersion(c.Version, c.Path, c.Keep); err != nil {

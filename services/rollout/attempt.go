@@ -11,8 +11,12 @@ import (
 	"github.com/rollmill/rollmill/services/rollout/play"
 )
 
-// shortTranscript is about the most text that travels inside an episode's fact.
-const shortTranscript = 16 << 10
+const (
+	// shortTranscript is about the most text that travels inside an episode's fact.
+	shortTranscript = 16 << 10
+	// longestTranscript leaves room below messages.MaxBytes for what textBytes does not count.
+	longestTranscript = 240 << 20
+)
 
 // handle plays an attempt and records it. The pool acks after it returns: a crash between the two only repeats work.
 func (r *served) handle(ctx context.Context, job *worker.Job) error {
@@ -49,7 +53,32 @@ func (r *served) start(ctx context.Context, a *messages.Attempt, id messages.Epi
 	return r.Log.Join(ctx, &messages.Started{Attempt: a.ID, Episode: id, Worker: r.Worker})
 }
 
-func (r *served) record(ctx context.Context, record *play.Record) (err error) {
+// record stores an episode. Encoding makes a copy of it, so only a budget's worth is stored at once.
+func (r *served) record(ctx context.Context, record *play.Record) error {
+	text := shed(record, longestTranscript)
+	tokens := 4*record.Fact.PromptTokens + 8*record.Fact.SampledTokens
+	return r.budget.Spend(ctx, text+tokens, func() error { return r.store(ctx, record, text) })
+}
+
+// shed leaves out the oldest side conversations until a transcript fits a limit, and returns its size. If the main one
+// alone is too large nothing could grade it, and the episode ends with a cause instead of being played again for ever.
+func shed(record *play.Record, limit int) int {
+	t := &record.Transcript
+	size := textBytes(*t)
+	for ; size > limit && len(t.Others) > 0; t.Others = t.Others[1:] {
+		size -= textBytes(messages.Transcript{Others: t.Others[:1]})
+	}
+	if size <= limit {
+		return size
+	}
+	fact := record.Fact
+	fact.Cause, fact.Reward, fact.Own, fact.GradeGroup, *t = messages.CauseRejected, nil, nil, false, messages.Transcript{}
+	fact.Detail = fmt.Sprintf("the episode's conversation and result take %d MiB, and an episode may hold %d; lower sampling.max_trajectory_tokens, or return less",
+		size>>20, limit>>20)
+	return 0
+}
+
+func (r *served) store(ctx context.Context, record *play.Record, text int) (err error) {
 	fact := record.Fact
 	if fact.Cause.Graded() {
 		if fact.Tokens, err = r.Log.PutValue(ctx, record.Tokens); err != nil {
@@ -58,7 +87,7 @@ func (r *served) record(ctx context.Context, record *play.Record) (err error) {
 	} else {
 		r.Logger.Debug("an episode will not be graded", "attempt", fact.Attempt, "cause", fact.Cause, "detail", fact.Detail)
 	}
-	if size := textBytes(record.Transcript); size <= min(shortTranscript, r.Log.MaxFactBytes()/2-len(fact.Task.Row)) {
+	if text <= min(shortTranscript, r.Log.MaxFactBytes()/2-len(fact.Task.Row)) {
 		fact.Transcript = &record.Transcript
 	} else if fact.TranscriptRef, err = r.Log.PutValue(ctx, record.Transcript); err != nil {
 		return err

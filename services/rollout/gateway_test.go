@@ -36,6 +36,11 @@ func TestTheGatewayNamesWhatItCannotHonour(t *testing.T) {
 			{"/chat/completions", `{"messages":[]}`, "at least one message"},
 			{"/chat/completions", `null`, "at least one message"},
 			{"/chat/completions", `{"messages":`, "not a JSON object"},
+			{"/chat/completions", `{"user":tru,` + userA + `}`, "not a JSON object"},
+			{"/chat/completions", `{"temperature":[1},` + userA + `}`, "not a JSON object"},
+			{"/chat/completions", `{"messages":[{"role":"user" "content":"a"}]}`, "not a JSON object"},
+			{"/chat/completions", `{` + userA + `} {}`, "not a JSON object"},
+			{"/chat/completions", `{"messages":{}}`, "messages cannot be a JSON object"},
 			{"/responses", `{"input":"a","tools":[{"type":"web_search"}]}`, "web_search"},
 			{"/responses", `{"input":"a","text":{"format":{"type":"json_schema"}}}`, "text.format"},
 			{"/responses", `{"input":"a","previous_response_id":"resp_other"}`, "previous_response_id"},
@@ -54,6 +59,36 @@ func TestTheGatewayNamesWhatItCannotHonour(t *testing.T) {
 	if p := b.play(hello).expect(t, messages.CauseFinished); p.Generations != 1 {
 		t.Errorf("%d generations", p.Generations)
 	}
+}
+
+func TestAHistoryIsReadAsItIsSentWhateverCameBefore(t *testing.T) {
+	t.Parallel()
+	agent := newAgent(t)
+	model, prompts := script("Hi"), make(chan string, 1)
+	b := start(t, hooked{model, func(ctx context.Context, r backend.SampleRequest, next nextSample) (backend.Sample, error) {
+		decoded, _ := model.Decode(ctx, backend.DecodeRequest{IDs: r.Prompt})
+		prompts <- decoded.Text
+		return next()
+	}}, t.TempDir(), agent.sets...)
+	long := strings.Repeat("z", 300<<10)
+	agent.does(func(c *client) {
+		for _, path := range []string{"/chat/completions", "/messages", "/responses"} {
+			for _, texts := range [][]string{{"a", "b", "c"}, {"a", "x", "c", "d"}, {"a"}, {"b", "x"}, {long + "1", "x"}, {long + "2", "x"}, {"b", "x"}} {
+				var history []messages.Message
+				want := ""
+				for _, text := range texts {
+					history, want = append(history, user(text)), want+"<|im_start|>user\n"+text+"<|im_end|>\n"
+				}
+				key := map[bool]string{true: "input", false: "messages"}[path == "/responses"]
+				if r := c.post(c.ctx, path, toJSON(map[string]any{key: history})); r.status != http.StatusOK {
+					t.Errorf("%s: %d %s", path, r.status, r.body)
+				} else if got := <-prompts; got != want+"<|im_start|>assistant\n" {
+					t.Errorf("%s: %.9q was sampled as %.200q", path, texts, got)
+				}
+			}
+		}
+	})
+	b.play(hello).expect(t, messages.CauseFinished)
 }
 
 func TestTheRunsSamplingSettingsWinWithOneWarning(t *testing.T) {

@@ -39,7 +39,7 @@ func Run(ctx context.Context, o Options) error {
 	if len(o.Pools) == 0 && o.Run == "" {
 		o.Pools = []string{"default"}
 	}
-	s := &service{Options: o, gateway: gateway.New(o.Gateway)}
+	s := &service{Options: o, gateway: gateway.New(o.Gateway), budget: worker.NewBudget(0)}
 	defer s.gateway.Close()
 	if o.Slots > 0 {
 		s.pool, s.acting = worker.NewPool(o.Slots), make(chan struct{}, o.Slots)
@@ -52,6 +52,7 @@ func Run(ctx context.Context, o Options) error {
 type service struct {
 	Options
 	gateway *gateway.Gateway
+	budget  *worker.Budget
 	pool    *worker.Pool
 	acting  chan struct{}
 }

@@ -25,6 +25,7 @@ import (
 type served struct {
 	*worker.Run
 	sampler *sampler
+	budget  *worker.Budget
 	stages  map[stageKey]*play.Stage
 	latest  atomic.Pointer[messages.Policy]
 	warned  sync.Once
@@ -48,7 +49,7 @@ func (s *service) open(ctx context.Context, run *worker.Run) (_ *served, err err
 	if err != nil {
 		return nil, worker.Decline("%v", err)
 	}
-	r := &served{Run: run, stages: map[stageKey]*play.Stage{}}
+	r := &served{Run: run, budget: s.budget, stages: map[stageKey]*play.Stage{}}
 	r.latest.Store(new(messages.Policy))
 	defer func() {
 		if err != nil {

@@ -171,7 +171,6 @@ func (d *driver) train(ctx context.Context, a action) (_ *messages.Step, err err
 		return nil, err
 	}
 	lap("load")
-	defer d.prefetch(ctx)()
 	if err := d.step(ctx, request, fact.Metrics); err != nil {
 		return nil, err
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/rollmill/rollmill/internal/backend"
@@ -12,6 +13,7 @@ import (
 	"github.com/rollmill/rollmill/internal/input"
 	"github.com/rollmill/rollmill/internal/runstate"
 	"github.com/rollmill/rollmill/internal/sft"
+	"github.com/rollmill/rollmill/internal/spool"
 	"github.com/rollmill/rollmill/internal/worker"
 	"github.com/rollmill/rollmill/pkg/messages"
 )
@@ -28,7 +30,7 @@ type driver struct {
 	fence   backend.Fence
 	dir     string
 	data    *sft.Data
-	ahead   prefetched
+	ahead   *spool.Spool[place]
 
 	// version is the trainer's, as far as this driver knows.
 	version int
@@ -46,6 +48,12 @@ type driver struct {
 func (d *driver) drive(ctx context.Context) error {
 	defer d.closeRows()
 	defer d.awaitPrune()
+	var reading sync.WaitGroup
+	defer reading.Wait()
+	ahead, stop := context.WithCancel(ctx)
+	defer stop()
+	d.ahead = spool.New[place](prefetchMemory)
+	reading.Go(func() { d.prefetch(ahead) })
 	for {
 		var a action
 		err := d.term.Wait(ctx, func(s *runstate.State) bool {

@@ -2,73 +2,106 @@ package bridge
 
 import (
 	"context"
-	"sync"
+	"time"
 
+	"github.com/rollmill/rollmill/internal/bus"
 	"github.com/rollmill/rollmill/internal/runstate"
 	"github.com/rollmill/rollmill/pkg/messages"
 )
 
-// prefetched holds tokens that were read during the step before theirs, so that the trainer need not wait for them.
-type prefetched map[place][]byte
+const (
+	// prefetchMemory is how much of what is read ahead stays in memory, and prefetchBytes how much one round reads.
+	prefetchMemory = 32 << 20
+	prefetchBytes  = 32 << 20
+	prefetchEvery  = 250 * time.Millisecond
+	// prefetchShare keeps the search of the open groups, which holds up the fold, under 1% of the time.
+	prefetchShare = 100
+	// prefetchRest is the pause once the spool is full.
+	prefetchRest = 10 * time.Second
+)
 
 // place has the position as well as the digest: equal tokens from elsewhere would hide a loss that a replay then finds.
 type place struct {
+	group  messages.GroupID
 	first  uint64
 	digest messages.Digest
 }
 
-func placeOf(ref messages.Ref) place {
+func placeOf(group messages.GroupID, ref messages.Ref) place {
 	if len(ref.Seqs) == 0 {
-		return place{digest: ref.Digest}
+		return place{group: group, digest: ref.Digest}
 	}
-	return place{ref.Seqs[0], ref.Digest}
+	return place{group, ref.Seqs[0], ref.Digest}
 }
 
-// likelyNext guesses the next batch: the oldest groups that could train now. It names only tokens that the broker has
+// unread lists tokens that may yet train and are not held, oldest group first. It names only those that the broker has
 // had time to sync, so that no step trains on what a power cut has since taken from the log.
-func likelyNext(s *runstate.State) (refs []messages.Ref) {
-	groups := 0
+func unread(s *runstate.State, held func(place) bool) (places []place, refs []messages.Ref) {
+	bytes := 0
 	for _, g := range s.Open() {
-		if g.Outcome != messages.Usable || g.Step != nil {
-			continue
-		}
 		for _, m := range g.Seats {
-			if m.Episode != nil && m.Episode.Tokens != nil && s.Now.Sub(m.Since) >= settleTime {
-				refs = append(refs, *m.Episode.Tokens)
+			if m.Episode == nil || m.Episode.Tokens == nil || m.Lost != "" || s.Now.Sub(m.Since) < settleTime {
+				continue
+			}
+			ref := *m.Episode.Tokens
+			if at := placeOf(g.Group, ref); ref.Bytes <= prefetchBytes && !held(at) {
+				if bytes += ref.Bytes; bytes > prefetchBytes {
+					return places, refs
+				}
+				places, refs = append(places, at), append(refs, ref)
 			}
 		}
-		if groups++; groups == s.Settings.BatchGroups {
-			break
-		}
 	}
-	return refs
+	return places, refs
 }
 
-// prefetch reads the likely next batch until stop is called, which leaves what it has got in d.ahead.
-func (d *driver) prefetch(ctx context.Context) (stop func()) {
+// wanted reports whether a group is open, or in the batch that waits for its step.
+func wanted(s *runstate.State) func(place) bool {
+	batched := map[messages.GroupID]bool{}
+	if b := s.PendingBatch(); b != nil {
+		for _, g := range b.Groups {
+			batched[g.Group] = true
+		}
+	}
+	return func(at place) bool { return s.Groups[at.group] != nil || batched[at.group] }
+}
+
+// prefetch reads tokens soon after they are written, until the context ends. The broker still has them at hand then,
+// and the trainer need not wait for them later.
+func (d *driver) prefetch(ctx context.Context) {
+	defer d.ahead.Clear()
+	for pause := prefetchEvery; bus.Sleep(ctx, pause) == nil; {
+		var places []place
+		var refs []messages.Ref
+		d.term.View(func(s *runstate.State) {
+			began := time.Now()
+			d.ahead.Keep(wanted(s))
+			places, refs = unread(s, d.ahead.Has)
+			pause = min(max(prefetchEvery, prefetchShare*time.Since(began)), settleTime)
+		})
+		// The step that needs any that are missing reads them itself, and reports what is wrong.
+		values, _ := d.run.Log.Bulks(ctx, refs)
+		for i, data := range values {
+			if data != nil && !d.ahead.Put(places[i], data) {
+				pause = prefetchRest
+			}
+		}
+	}
+}
+
+// tokens returns each episode's tokens, or nil where they are lost.
+func (d *driver) tokens(ctx context.Context, episodes []messages.BatchEpisode) ([][]byte, error) {
+	stored := make([][]byte, len(episodes))
+	var missing []int
 	var refs []messages.Ref
-	d.term.View(func(s *runstate.State) { refs = likelyNext(s) })
-	d.ahead = prefetched{}
-	ctx, cancel := context.WithCancel(ctx)
-	var reading sync.WaitGroup
-	reading.Go(func() {
-		for _, ref := range refs {
-			data, err := d.run.Log.Bulk(ctx, ref)
-			if err != nil {
-				return // The step that needs them reads them itself, and reports what is wrong.
-			}
-			d.ahead[placeOf(ref)] = data
+	for i, e := range episodes {
+		if stored[i] = d.ahead.Take(placeOf(e.Attempt.Group, e.Tokens)); stored[i] == nil {
+			missing, refs = append(missing, i), append(refs, e.Tokens)
 		}
-	})
-	return func() {
-		cancel()
-		reading.Wait()
 	}
-}
-
-func (d *driver) tokens(ctx context.Context, ref messages.Ref) ([]byte, error) {
-	if data, ok := d.ahead[placeOf(ref)]; ok {
-		return data, nil
+	values, err := d.run.Log.Bulks(ctx, refs)
+	for n, i := range missing {
+		stored[i] = values[n]
 	}
-	return d.run.Log.Bulk(ctx, ref)
+	return stored, err
 }

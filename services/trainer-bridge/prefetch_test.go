@@ -1,6 +1,7 @@
 package bridge
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -8,7 +9,7 @@ import (
 	"github.com/rollmill/rollmill/pkg/messages"
 )
 
-func TestOnlyOneBatchOfSyncedTokensIsPrefetched(t *testing.T) {
+func TestOnlySyncedTokensArePrefetchedARoundAtATimeAndKeptUntilTheirStep(t *testing.T) {
 	f := newFixture(t, "training.groups_per_step=2")
 	start, err := f.log.Start(t.Context())
 	f.must(err)
@@ -19,20 +20,32 @@ func TestOnlyOneBatchOfSyncedTokensIsPrefetched(t *testing.T) {
 		id := messages.AttemptID{Group: group}
 		apply(&messages.Admit{Groups: []messages.Admission{{Group: group, Lane: "train", Environment: "default", Members: 1}}})
 		if group > 0 {
-			apply(&messages.Episode{ID: "e", Attempt: id, Cause: messages.CauseFinished, Tokens: &messages.Ref{Seqs: []uint64{uint64(group)}}})
-			apply(&messages.Verdict{Group: group, Outcome: messages.Usable})
+			apply(&messages.Episode{ID: "e", Attempt: id, Cause: messages.CauseFinished, Tokens: &messages.Ref{Seqs: []uint64{uint64(group)}, Bytes: prefetchBytes / 2}})
+			apply(&messages.Verdict{Group: group, Outcome: messages.Usable, Members: []messages.MemberVerdict{{Outcome: messages.Usable}}})
 		}
 	}
-	if refs := likelyNext(s); len(refs) != 0 {
+	nothing := func(place) bool { return false }
+	if _, refs := unread(s, nothing); len(refs) != 0 {
 		t.Errorf("%v may not be on disk yet", refs)
 	}
 	now = now.Add(settleTime)
 	apply()
-	refs := likelyNext(s)
+	places, refs := unread(s, nothing)
 	if len(refs) != 2 || refs[0].Seqs[0] != 1 || refs[1].Seqs[0] != 2 {
 		t.Fatalf("got %v, want the tokens of groups 1 and 2", refs)
 	}
-	if placeOf(refs[0]) == placeOf(refs[1]) {
+	if placeOf(1, refs[0]) == placeOf(1, refs[1]) {
 		t.Error("equal tokens of two episodes stand in for each other")
+	}
+	if _, refs := unread(s, func(at place) bool { return slices.Contains(places, at) }); len(refs) != 1 || refs[0].Seqs[0] != 3 {
+		t.Errorf("the next round got %v, want the tokens of group 3", refs)
+	}
+	apply(&messages.Batch{Episodes: []messages.BatchEpisode{{Attempt: messages.AttemptID{Group: 1}, Episode: "e"}}})
+	if keep := wanted(s); s.PendingBatch() == nil || !keep(places[0]) || !keep(places[1]) {
+		t.Error("the tokens of a batch or of an open group would go")
+	}
+	apply(&messages.Step{Policy: messages.Policy{Version: 1}})
+	if keep := wanted(s); keep(places[0]) || !keep(places[1]) {
+		t.Error("a step must release its own tokens, and no others")
 	}
 }

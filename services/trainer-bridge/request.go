@@ -2,14 +2,10 @@ package bridge
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/rollmill/rollmill/internal/backend"
-	"github.com/rollmill/rollmill/internal/bus"
 	"github.com/rollmill/rollmill/internal/config"
 	"github.com/rollmill/rollmill/internal/runstate"
 	"github.com/rollmill/rollmill/internal/sft"
@@ -21,9 +17,6 @@ const (
 	learningRate = "train/learning_rate"
 	lostTokens   = "discard/tokens_lost"
 )
-
-// fetchers is how many episodes' tokens are read at once.
-const fetchers = 16
 
 // request turns a batch into a step, and gives the metrics that describe it.
 func (d *driver) request(ctx context.Context, c *config.Config, b *runstate.Batch, rate float64) (backend.StepRequest, map[string]float64, error) {
@@ -59,31 +52,25 @@ func (d *driver) request(ctx context.Context, c *config.Config, b *runstate.Batc
 // episodes fetches a batch's tokens. After a power cut the log may hold an episode whose tokens
 // the broker had not synced; it is left out and counted.
 func (d *driver) episodes(ctx context.Context, b *messages.Batch, staleness int, metrics map[string]float64) ([]backend.Sequence, error) {
-	each, lost := make([][]backend.Sequence, len(b.Episodes)), make([]bool, len(b.Episodes))
-	fetches, ctx := errgroup.WithContext(ctx)
-	for first := range min(fetchers, len(b.Episodes)) {
-		fetches.Go(func() error {
-			for i := first; i < len(b.Episodes); i += fetchers {
-				e := b.Episodes[i]
-				data, err := d.tokens(ctx, e.Tokens)
-				if lost[i] = errors.Is(err, bus.ErrNotFound); lost[i] {
-					d.run.Logger.Warn("an episode's tokens are lost, so it does not train", "step", b.Step, "attempt", e.Attempt)
-				} else if err != nil {
-					return busError{err}
-				} else if each[i], err = sequences(data, e.Advantage, b.Step, staleness); err != nil {
-					return backend.Errorf(backend.CodeInvalid, "batch %d, attempt %s: %v", b.Step, e.Attempt, err)
-				}
-			}
-			return nil
-		})
+	stored, err := d.tokens(ctx, b.Episodes)
+	if err != nil {
+		return nil, busError{err}
 	}
-	err := fetches.Wait()
-	for _, gone := range lost {
-		if gone {
+	// On one core, which leaves the others of a local run to the gateway.
+	var all []backend.Sequence
+	for i, e := range b.Episodes {
+		if stored[i] == nil {
+			d.run.Logger.Warn("an episode's tokens are lost, so it does not train", "step", b.Step, "attempt", e.Attempt)
 			metrics[lostTokens]++
+			continue
 		}
+		own, err := sequences(stored[i], e.Advantage, b.Step, staleness)
+		if err != nil {
+			return nil, backend.Errorf(backend.CodeInvalid, "batch %d, attempt %s: %v", b.Step, e.Attempt, err)
+		}
+		all, stored[i] = append(all, own...), nil
 	}
-	return slices.Concat(each...), err
+	return all, nil
 }
 
 // sequences marks an episode's trainable tokens, after checking their lag once more.

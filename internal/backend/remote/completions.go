@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strconv"
 
 	"github.com/rollmill/rollmill/internal/backend"
@@ -50,10 +51,10 @@ func withIDs(settings any, key string, ids messages.IDs) []byte {
 	if err != nil {
 		return nil
 	}
-	// The body is held for as long as the sample takes, so it gets no more room than it needs.
+	// The body is held for as long as the sample takes, so it gets little more room than it needs.
 	size := len(object) + len(key) + len(`,"":[]`)
-	for _, id := range ids {
-		size += digits(id) + 1
+	if len(ids) > 0 {
+		size += len(ids) * len(strconv.Itoa(int(slices.Max(ids)))+",")
 	}
 	out := append(make([]byte, 0, size), object[:len(object)-1]...)
 	out = append(append(append(out, `,"`...), key...), `":[`...)
@@ -66,25 +67,34 @@ func withIDs(settings any, key string, ids messages.IDs) []byte {
 	return append(out, "]}"...)
 }
 
-func digits(id int32) (n int) {
-	for n = 1; id >= 10; id /= 10 {
-		n++
-	}
-	return n
-}
-
-// appendID writes in place, where strconv would write elsewhere and copy. Each turn sends the whole history's ids.
+// appendID is a few times faster than strconv for the ids of any vocabulary. Each turn sends its whole history's.
 func appendID(out []byte, id int32) []byte {
-	from, to := len(out), len(out)+digits(id)
-	if id < 0 || to > cap(out) {
+	if id < 0 || id >= 1e6 {
 		return strconv.AppendInt(out, int64(id), 10)
 	}
-	out = out[:to]
-	for i, rest := to-1, uint32(id); i >= from; i, rest = i-1, rest/10 {
-		out[i] = '0' + byte(rest%10)
+	high, low := triples[id/1000], triples[id%1000]
+	switch {
+	case id >= 1e5:
+		out = append(out, high[0], high[1], high[2])
+	case id >= 1e4:
+		out = append(out, high[1], high[2])
+	case id >= 1e3:
+		out = append(out, high[2])
+	case id < 10:
+		return append(out, low[2])
+	case id < 100:
+		return append(out, low[1], low[2])
 	}
-	return out
+	return append(out, low[0], low[1], low[2])
 }
+
+// triples are the digits of 000 to 999.
+var triples = func() (all [1000][3]byte) {
+	for i := range all {
+		all[i] = [3]byte{byte('0' + i/100), byte('0' + i/10%10), byte('0' + i%10)}
+	}
+	return all
+}()
 
 func (completions) reply(body []byte) (s backend.Sample, err error) {
 	c, finish, found := rawjson.New(body), "", false

@@ -55,7 +55,8 @@ func NewServer(b backend.Backend, token string) *http.Server {
 	protocols.SetUnencryptedHTTP2(true)
 	return &http.Server{
 		Handler: Handler(b, token), Protocols: protocols, ReadHeaderTimeout: 30 * time.Second,
-		HTTP2: &http.HTTP2Config{MaxConcurrentStreams: 1 << 15},
+		// Go's server looks through a connection's streams for each frame that it writes, so more connections cost less.
+		HTTP2: &http.HTTP2Config{MaxConcurrentStreams: 512},
 	}
 }
 

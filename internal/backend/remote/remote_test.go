@@ -2,8 +2,10 @@ package remote_test
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -187,6 +189,106 @@ func TestManyCallsShareFewConnectionsAndAreCancelled(t *testing.T) {
 	}
 	if n := connections.Load(); n > 64 {
 		t.Errorf("%d calls took %d connections", calls, n)
+	}
+}
+
+func TestSixteenThousandCallsAreOpenAtOnceAndAllAnswered(t *testing.T) {
+	const calls = 16_000
+	var open atomic.Int64
+	all := make(chan struct{})
+	server := remote.NewServer(sim.New(sim.Options{}), "")
+	// A proxy's usual limit, so the calls need more connections than are dialled at once.
+	server.HTTP2.MaxConcurrentStreams = 128
+	server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if body, _ := io.ReadAll(r.Body); gjson.GetBytes(body, "prompt").Raw != "[1,2]" {
+			t.Errorf("got %s", body)
+		}
+		if open.Add(1) == calls {
+			close(all)
+		}
+		select {
+		case <-all:
+			fmt.Fprint(w, completion("[-1, -2]"))
+		case <-r.Context().Done():
+		}
+	})
+	listener := must(net.Listen("tcp", "127.0.0.1:0"))
+	go func() { _ = server.Serve(listener) }()
+	defer server.Close()
+	client := must(remote.New(remote.Options{URL: "h2c://" + listener.Addr().String()}))
+	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
+	defer cancel()
+	ended := make(chan error, calls)
+	for range calls {
+		go func() {
+			_, err := client.Sample(ctx, request)
+			ended <- err
+		}()
+	}
+	for range calls {
+		if err := <-ended; err != nil {
+			t.Fatalf("with %d open: %v", open.Load(), err)
+		}
+	}
+}
+
+func TestAPromptOfAnyIDsIsSentWholeAlsoAfterItsAdapterIsLoaded(t *testing.T) {
+	r := request
+	r.Policy, r.Prompt = messages.Policy{Adapter: "a", Path: "/a"}, messages.IDs{math.MaxInt32}
+	for id := int32(0); id < 2e6; id += 1 + id/1000 {
+		r.Prompt = append(r.Prompt, id, 999_999-id%3, 99_999+id%2)
+	}
+	var prompts []messages.IDs
+	url := serve(t, http.HandlerFunc(func(w http.ResponseWriter, in *http.Request) {
+		var body struct{ Prompt messages.IDs }
+		if err := json.NewDecoder(in.Body).Decode(&body); err != nil || in.URL.Path != "/v1/completions" {
+			return
+		}
+		if prompts = append(prompts, body.Prompt); len(prompts) == 1 {
+			http.Error(w, "The model a does not exist.", http.StatusNotFound)
+			return
+		}
+		fmt.Fprint(w, completion("[-1, -2]"))
+	}))
+	if _, err := must(remote.New(remote.Options{URL: url})).Sample(t.Context(), r); err != nil || !reflect.DeepEqual(prompts, []messages.IDs{r.Prompt, r.Prompt}) {
+		t.Errorf("%d prompts arrived whole or not: %v", len(prompts), err)
+	}
+}
+
+func TestAStepArrivesAsItWasGiven(t *testing.T) {
+	for _, lengths := range [][]int{{}, {1}, {2, 30_000, 3, 4}} {
+		want := backend.StepRequest{Step: 3, Sequences: []backend.Sequence{}}
+		for i, n := range lengths {
+			s := backend.NewSequence(slices.Repeat(messages.IDs{int32(70_000 + i)}, n))
+			if s.Train(n-1, messages.Floats{-0.25}, 0.5, backend.Fresh); i == 2 {
+				s.Images = []messages.Digest{messages.DigestOf(nil)}
+			}
+			want.Sequences = append(want.Sequences, s)
+		}
+		url := serve(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			var got backend.StepRequest
+			body, _ := io.ReadAll(r.Body)
+			if err := json.Unmarshal(body, &got); err != nil || r.ContentLength != int64(len(body)) || !reflect.DeepEqual(got, want) {
+				t.Errorf("sequences of %v came as %.300s: %v", lengths, body, err)
+			}
+			fmt.Fprint(w, "{}")
+		}))
+		if _, err := must(remote.New(remote.Options{URL: url})).Step(t.Context(), want); err != nil {
+			t.Error(err)
+		}
+	}
+}
+
+func TestAPasswordInTheURLIsSentAndNeverShown(t *testing.T) {
+	url := serve(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if user, password, _ := r.BasicAuth(); user != "me" || password != "p@ss" {
+			t.Errorf("got %q and %q", user, password)
+		}
+		w.WriteHeader(http.StatusBadGateway)
+	}))
+	err := must(remote.New(remote.Options{URL: strings.Replace(url, "//", "//me:p%40ss@", 1)})).Health(t.Context())
+	if err == nil || strings.Contains(err.Error(), "40ss") || strings.Contains(err.Error(), "p@ss") {
+		t.Errorf("got %v", err)
 	}
 }
 

@@ -35,7 +35,7 @@ type replica struct {
 // sample loads the adapter when the sampler does not know it, as after a restart.
 func (p *replica) sample(ctx context.Context, r *backend.SampleRequest, out *backend.Sample) error {
 	path, _ := p.dialect.paths()
-	body := whole(p.dialect.request(cmp.Or(r.Policy.Adapter, p.model), r))
+	body := p.body(r)
 	for loaded := false; ; loaded = true {
 		err := p.server.send(ctx, http.MethodPost, path, body, func(reply []byte) error { return p.read(reply, r, out) })
 		if loaded || backend.CodeOf(err) != backend.CodeUnknownAdapter {
@@ -45,6 +45,16 @@ func (p *replica) sample(ctx context.Context, r *backend.SampleRequest, out *bac
 			return err
 		}
 	}
+}
+
+// body returns a request's JSON. Where it is large, or calls are many, it is not kept while the sampler works.
+func (p *replica) body(r *backend.SampleRequest) payload {
+	encode := func() []byte { return p.dialect.request(cmp.Or(r.Policy.Adapter, p.model), r) }
+	data := encode()
+	if len(data) <= writeBuffer && p.server.transport == http1Transport() {
+		return whole(data) // HTTP/1 sends this in one write with its headers.
+	}
+	return &fleeting{length: len(data), first: data, encode: encode}
 }
 
 func (p *replica) read(reply []byte, r *backend.SampleRequest, out *backend.Sample) error {

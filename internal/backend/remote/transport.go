@@ -22,8 +22,10 @@ import (
 	"github.com/rollmill/rollmill/internal/backend"
 )
 
-// maxBody bounds a request or a reply. A step of 64 million tokens fits.
+// maxBody bounds a request or a reply. A step of 60 million tokens fits.
 const maxBody = 1 << 30
+
+const writeBuffer = 16 << 10
 
 // endpoint is one server.
 type endpoint struct {
@@ -54,7 +56,7 @@ func newTransport(h2c bool) *http.Transport {
 		// Below the five seconds after which vLLM's server closes an idle connection.
 		IdleConnTimeout: 4 * time.Second,
 		ReadBufferSize:  16 << 10,
-		WriteBufferSize: 16 << 10,
+		WriteBufferSize: writeBuffer,
 	}
 	if h2c {
 		t.Protocols = new(http.Protocols)
@@ -89,17 +91,6 @@ func newEndpoint(address, token string) (*endpoint, error) {
 	e.url = u.String()
 	return e, nil
 }
-
-// A payload is a request's body, which a transport may have to send more than once.
-type payload interface {
-	size() int64
-	open() io.Reader
-}
-
-type whole []byte
-
-func (w whole) size() int64     { return int64(len(w)) }
-func (w whole) open() io.Reader { return bytes.NewReader(w) }
 
 // send makes one request and gives a successful reply's body to read, which must not keep it. It follows no redirect.
 func (e *endpoint) send(ctx context.Context, method, path string, body payload, read func([]byte) error) error {

@@ -3,6 +3,7 @@ package gateway
 import (
 	"crypto/sha256"
 	"encoding/json"
+	"slices"
 
 	"github.com/rollmill/rollmill/internal/rawjson"
 )
@@ -12,9 +13,12 @@ const maxMemoItem = 256 << 10
 
 // A memo holds the items of a list as the episode's latest request gave them, decoded. An agent sends its whole history
 // with each call, and decoding all of it each time would make a long episode cost the square of its length.
-type memo[Item any] struct {
-	sums  [][sha256.Size]byte
-	items []Item
+type memo[Item any] []memoItem[Item]
+
+// memoItem is empty for an item that is too large to keep.
+type memoItem[Item any] struct {
+	sum  [sha256.Size]byte
+	item Item
 }
 
 // takeList is params.take for a list that the next request is likely to repeat and extend. The list is the caller's
@@ -24,26 +28,30 @@ func takeList[Item any](s *Session, p *params, name string, into *[]Item) bool {
 	if !given {
 		return false
 	}
+	// The memo is this call's until it puts it back. One that runs meanwhile starts another.
 	s.mu.Lock()
-	earlier, _ := s.memos[name].(memo[Item])
+	known, _ := s.memos[name].(memo[Item])
+	delete(s.memos, name)
 	s.mu.Unlock()
-	room := len(earlier.items) + 2
-	next, list := memo[Item]{make([][sha256.Size]byte, 0, room), make([]Item, 0, room)}, make([]Item, 0, room)
-	c := rawjson.New(value)
+	c, list := rawjson.New(value), make([]Item, 0, len(known)+2)
 	for i := range c.Items() {
-		var sum [sha256.Size]byte
-		var none Item
-		raw := c.Skip()
-		if list = append(list, none); len(raw) <= maxMemoItem {
+		raw, none := c.Skip(), memoItem[Item]{}
+		if list = append(list, none.item); i == len(known) {
+			known = append(known, none)
+		}
+		sum, small := none.sum, len(raw) <= maxMemoItem
+		if small {
 			sum = sha256.Sum256(raw)
 		}
-		if len(raw) <= maxMemoItem && i < len(earlier.sums) && earlier.sums[i] == sum {
-			list[i] = earlier.items[i]
-		} else if json.Unmarshal(raw, &list[i]) != nil {
+		switch {
+		case small && known[i].sum == sum:
+			list[i] = known[i].item
+		case json.Unmarshal(raw, &list[i]) != nil:
 			return p.take(name, into) // It says what is wrong.
-		}
-		if next.sums, next.items = append(next.sums, sum), append(next.items, none); len(raw) <= maxMemoItem {
-			next.items[i] = list[i]
+		case small:
+			known[i] = memoItem[Item]{sum, list[i]}
+		default:
+			known[i] = none
 		}
 	}
 	if c.End() != nil {
@@ -56,6 +64,6 @@ func takeList[Item any](s *Session, p *params, name string, into *[]Item) bool {
 	if s.memos == nil {
 		s.memos = map[string]any{}
 	}
-	s.memos[name] = next
+	s.memos[name] = slices.Delete(known, len(list), len(known))
 	return true
 }

@@ -54,16 +54,19 @@ func (t *turn) conversation() []messages.Message {
 
 // context returns every id and picture up to the end of the turn, followed by more of each.
 func (t *turn) context(moreIDs messages.IDs, moreImages []messages.Digest) (messages.IDs, []messages.Digest) {
-	ids, images := []messages.IDs{moreIDs}, [][]messages.Digest{moreImages}
+	// The ids are filled in from the end, since each turn knows only its parent.
+	end := t.generation.End()
+	ids, images := make(messages.IDs, end+len(moreIDs)), moreImages
+	copy(ids[end:], moreIDs)
 	for ; ; t = t.parent {
-		ids, images = append(ids, t.ids), append(images, t.images)
+		end -= len(t.ids)
+		if copy(ids[end:], t.ids); len(t.images) > 0 {
+			images = slices.Concat(t.images, images)
+		}
 		if !t.extends {
-			break
+			return ids, slices.Clip(images)
 		}
 	}
-	slices.Reverse(ids)
-	slices.Reverse(images)
-	return slices.Concat(ids...), slices.Concat(images...)
 }
 
 // reasoned reports whether a reply since the last user message holds reasoning.

@@ -117,7 +117,7 @@ func New(model *Model, s Settings) *Ledger {
 	if s.MaxTrajectoryTokens <= 0 {
 		s.MaxTrajectoryTokens = math.MaxInt
 	}
-	return &Ledger{model: model, settings: s, policy: s.Policy, byKey: map[key][]*turn{}}
+	return &Ledger{model: model, settings: s, policy: s.Policy}
 }
 
 // A pending is a turn while the sampler works on it.
@@ -193,6 +193,9 @@ func (l *Ledger) complete(ctx context.Context, p *pending, err error) (*Reply, e
 	k := p.history.add(reply.Message)
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.byKey == nil {
+		l.byKey = map[key][]*turn{}
+	}
 	l.turns, l.byKey[k] = append(l.turns, t), append(l.byKey[k], t)
 	if t.extends && !t.parent.extended {
 		t.parent.extended = true
