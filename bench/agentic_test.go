@@ -18,6 +18,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/rollmill/rollmill/internal/heap"
 )
 
 const (
@@ -129,6 +131,7 @@ func TestHugeEpisodes(t *testing.T) {
 
 // runProxy is a bare reverse proxy to the sampler.
 func runProxy(w workload) error {
+	heap.Pace()
 	proxy, listener := httputil.NewSingleHostReverseProxy(must(url.Parse(w.URL))), must(net.Listen("tcp", "127.0.0.1:0"))
 	proxy.Transport = httpClient.Transport
 	fmt.Println(listener.Addr())

@@ -16,6 +16,7 @@ import (
 	"github.com/rollmill/rollmill/internal/backend"
 	"github.com/rollmill/rollmill/internal/backend/remote"
 	"github.com/rollmill/rollmill/internal/bus"
+	"github.com/rollmill/rollmill/internal/heap"
 	"github.com/rollmill/rollmill/pkg/messages"
 )
 
@@ -29,6 +30,7 @@ func must[T any](value T, err error) T {
 // runFloor is the least that an episode could cost: one sampler call, decoded, and its four facts, its tokens, its
 // heartbeats and its acks through JetStream on disk, with one reader. Nothing is decided, archived, trimmed or trained.
 func runFloor(w workload) error {
+	heap.Pace()
 	ctx := context.Background()
 	broker := must(bus.StartBroker(bus.BrokerOptions{Dir: w.Dir}))
 	js := must(jetstream.New(must(nats.Connect(broker.URL(), nats.Token(broker.Token())))))

@@ -147,19 +147,10 @@ func (c cost) String() string {
 
 // measure counts the CPU of processes over some episodes, after a warm-up.
 func (w workload) measure(t *testing.T, warmUp, episodes int, pids ...int) (c cost) {
-	used := func() (cpu time.Duration) {
-		for _, pid := range pids {
-			stat := string(testkit.Must(os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid)))(t))
-			for _, ticks := range strings.Fields(stat[strings.LastIndex(stat, ")"):])[12:14] { // User and system time.
-				cpu += time.Duration(testkit.Must(strconv.Atoi(ticks))(t)) * 10 * time.Millisecond
-			}
-		}
-		return cpu
-	}
 	from, _ := w.await(t, warmUp)
-	began, before := time.Now(), used()
+	began, before := time.Now(), cpuOf(t, pids...)
 	to, flights := w.await(t, from+episodes)
-	c = cost{cpu: (used() - before) / time.Duration(to-from), perSecond: float64(to-from) / time.Since(began).Seconds()}
+	c = cost{cpu: (cpuOf(t, pids...) - before) / time.Duration(to-from), perSecond: float64(to-from) / time.Since(began).Seconds()}
 	if w.Delay > 0 {
 		c.flights = flights
 	}
@@ -167,6 +158,28 @@ func (w workload) measure(t *testing.T, warmUp, episodes int, pids ...int) (c co
 		c.peakMiB += memoryMiB(t, pid, "VmHWM:")
 	}
 	return c
+}
+
+func cpuOf(t *testing.T, pids ...int) (cpu time.Duration) {
+	for _, pid := range pids {
+		stat := string(testkit.Must(os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid)))(t))
+		for _, ticks := range strings.Fields(stat[strings.LastIndex(stat, ")"):])[12:14] { // User and system time.
+			cpu += time.Duration(testkit.Must(strconv.Atoi(ticks))(t)) * 10 * time.Millisecond
+		}
+	}
+	return cpu
+}
+
+// spoolMiB is the size of the process's temporary files of episodes, which have no names.
+func spoolMiB(pid int) (mib int64) {
+	open, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", pid))
+	for _, path := range open {
+		target, _ := os.Readlink(path)
+		if info, err := os.Stat(path); err == nil && strings.Contains(target, "rollmill-spool-") {
+			mib += info.Size() >> 20
+		}
+	}
+	return mib
 }
 
 func memoryMiB(t *testing.T, pid int, field string) (kib int) {

@@ -66,18 +66,32 @@ func TestTenTimesTheTasksOrTokens(t *testing.T) {
 	t.Logf("ten times the tasks cost %.2f times the CPU an episode, and ten times the tokens %.2f", ratio(tasks, base), ratio(tokens, base))
 }
 
+// inFlight keeps n samples at the model, with batches of a twelfth of that.
+func inFlight(t *testing.T, n int, delay time.Duration, scheme string) cost {
+	return subject(t, fmt.Sprint(n), workload{Tokens: short.Tokens, InFlight: n, Delay: delay}, func(t *testing.T, w workload) cost {
+		w.URL = strings.Replace(w.URL, "http", scheme, 1)
+		process, run := w.rollmill(t, 1000, fmt.Sprint("training.groups_per_step=", n/100), "training.max_steps_off_policy=32", "training.admission_steps_ahead=32",
+			"broker.ack_wait_seconds=50") // The default at 100,000, so that an episode has as many heartbeats at any n.
+		// No sample ends in the first half of its mean duration.
+		time.Sleep(delay / 5)
+		before := cpuOf(t, process.Pid())
+		time.Sleep(delay / 5)
+		idle := (cpuOf(t, process.Pid()) - before) * 5 / time.Duration(n)
+		c := w.measure(t, n/4, n, process.Pid())
+		t.Logf("waiting alone takes %v an episode; %d steps were taken, and %d MiB are in spools", idle, len(run.Steps()), spoolMiB(process.Pid()))
+		return c
+	})
+}
+
 // Five minutes an episode is 333 a second, which leaves 2 cores room for the model as well.
 func TestAHundredThousandInFlight(t *testing.T) {
-	inFlight := func(n, episodes int) cost {
-		return subject(t, fmt.Sprint(n), workload{Tokens: short.Tokens, InFlight: n, Delay: 5 * time.Minute}, func(t *testing.T, w workload) cost {
-			w.URL = strings.Replace(w.URL, "http:", "h2c:", 1)
-			process, _ := w.rollmill(t, 1000, fmt.Sprint("training.groups_per_step=", n/100), "training.max_steps_off_policy=32", "training.admission_steps_ahead=32")
-			return w.measure(t, episodes/4, episodes, process.Pid())
-		})
-	}
-	few, many := inFlight(1000, 1000), inFlight(100000, 100000)
+	many := inFlight(t, 100000, 5*time.Minute, "h2c")
+	few := inFlight(t, 1000, 5*time.Minute, "h2c")
 	t.Logf("an episode costs %.2f times as much with 100,000 in flight as with 1,000", ratio(many, few))
 }
+
+// vLLM and SGLang speak HTTP/1.1, which takes a connection for each call.
+func TestSixteenThousandConnections(t *testing.T) { inFlight(t, 16000, 40*time.Second, "http") }
 
 // The run is killed at the first mark and at the last. Between them it is one process, so that a leak would add up.
 func TestAMillionEpisodes(t *testing.T) {

@@ -88,8 +88,8 @@ func serveModel(w workload) error {
 		answered.Add(8)
 	})
 	mux.HandleFunc("POST /v1/train/step", func(out http.ResponseWriter, r *http.Request) {
-		began := time.Now()
 		step, err := stepSettings(r.Body)
+		began := time.Now() // Until it has the whole batch, the trainer is idle.
 		stepped, stepErr := model.Step(r.Context(), step)
 		if err != nil || stepErr != nil {
 			http.Error(out, fmt.Sprint(err, stepErr), http.StatusInternalServerError)

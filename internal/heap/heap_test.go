@@ -4,13 +4,22 @@ import (
 	"runtime"
 	"runtime/metrics"
 	"testing"
+	"testing/fstest"
 	"time"
 )
 
 func TestTheRoomIsLargeForASmallHeapAndAShareOfALargeOne(t *testing.T) {
 	for used, want := range map[uint64]int{0: 6400, 16 << 20: 1600, 256 << 20: 100, 1 << 30: 37, 64 << 30: 16} {
-		if got := percent(used); got != want {
+		if got := (pacer{least: leastRoom}).wanted(used); got != want {
 			t.Errorf("%d MiB in use gives %d%%, want %d%%", used>>20, got, want)
+		}
+	}
+}
+
+func TestASmallContainerGetsLessRoom(t *testing.T) {
+	for limit, want := range map[string]uint64{"max\n": leastRoom, "268435456\n": 32 << 20, "9223372036854771712\n": leastRoom} {
+		if got := least(fstest.MapFS{"sys/fs/cgroup/memory.max": {Data: []byte(limit)}}); got != want {
+			t.Errorf("a limit of %q gives %d, want %d", limit, got, want)
 		}
 	}
 }

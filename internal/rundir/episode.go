@@ -3,6 +3,7 @@ package rundir
 import (
 	"cmp"
 	"encoding/json"
+	"slices"
 
 	"github.com/rollmill/rollmill/pkg/messages"
 )
@@ -118,6 +119,11 @@ func (e *Episode) Describe() {
 		e.Row = nil
 	}
 	e.ToolCalls, e.Images, e.Errors, e.Prompt, e.Reply = 0, 0, 0, "", ""
+	// The conversations may be those of a fact that graders are reading.
+	e.Messages, e.Others = slices.Clone(e.Messages), slices.Clone(e.Others)
+	for i := range e.Others {
+		e.Others[i].Messages = slices.Clone(e.Others[i].Messages)
+	}
 	for m := range e.AllMessages {
 		mend(m)
 		e.ToolCalls += len(m.ToolCalls)
@@ -143,6 +149,7 @@ func (e *Episode) Describe() {
 
 func mend(m *messages.Message) {
 	m.Role, m.Weight = cmp.Or(m.Role, "unknown"), nil
+	m.ToolCalls, m.Parts = slices.Clone(m.ToolCalls), slices.Clone(m.Parts)
 	for i := range m.ToolCalls {
 		m.ToolCalls[i].Name = cmp.Or(m.ToolCalls[i].Name, "unknown")
 	}

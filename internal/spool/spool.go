@@ -10,6 +10,8 @@ import (
 	"os"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/rollmill/rollmill/internal/rundir"
 )
 
@@ -80,16 +82,34 @@ func (s *Spool[K]) segmentFor(bytes int) *segment {
 	if bytes > s.segmentBytes || s.segments == maxSegments {
 		return nil
 	}
-	if free, err := rundir.FreeBytes(os.TempDir()); err != nil || free < s.spare {
+	dir := diskWith(s.spare)
+	if dir == "" {
 		return nil
 	}
-	file, err := os.CreateTemp("", "rollmill-spool-")
+	file, err := os.CreateTemp(dir, "rollmill-spool-")
 	if err != nil {
 		return nil
 	}
 	_ = os.Remove(file.Name()) // The open file lives on.
 	s.current, s.segments = &segment{file: file}, s.segments+1
 	return s.current
+}
+
+// diskWith returns a folder for temporary files that has so many bytes free, or "". One that lives in memory, as /tmp
+// does on many systems, would defeat the purpose.
+func diskWith(free int64) string {
+	const tmpfs = 0x01021994
+	for _, dir := range []string{os.TempDir(), "/var/tmp"} {
+		var stat unix.Statfs_t
+		if unix.Statfs(dir, &stat) == nil && stat.Type == tmpfs {
+			continue
+		}
+		if room, err := rundir.FreeBytes(dir); err == nil && room >= free {
+			return dir
+		}
+		break
+	}
+	return ""
 }
 
 // Has reports whether the spool holds a value.

@@ -52,7 +52,7 @@ func TestAValueIsDeclinedWhereItWouldTakeTooMuch(t *testing.T) {
 		}
 	}
 	s.Clear()
-	t.Setenv("TMPDIR", filepath.Join(t.TempDir(), "absent"))
+	t.Setenv("TMPDIR", filepath.Join(t.TempDir(), "absent", "folder"))
 	if s.Put(0, []byte("a")) || s.Take(0) != nil {
 		t.Error("it took a value with nowhere to put it")
 	}

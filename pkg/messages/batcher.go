@@ -43,6 +43,8 @@ const (
 	GroupTooSmall  Outcome = "group_too_small"
 	NoVariance     Outcome = "no_variance"
 	NothingToTrain Outcome = "nothing_to_train"
+	// TooManyTokens is a group that has more than one step can carry.
+	TooManyTokens Outcome = "too_many_tokens"
 	// RunEnded is work that was open when the run took its last step.
 	RunEnded Outcome = "run_ended"
 )

@@ -117,14 +117,9 @@ func (d *decision) formBatch() {
 
 // fitting returns how many of the first groups one step can carry, and at least one.
 func fitting(groups []*runstate.Group) int {
-	tokens := 0
+	total := 0
 	for i, g := range groups {
-		for _, m := range g.Seats {
-			if m.Verdict.Outcome == messages.Usable {
-				tokens += m.Episode.PromptTokens + m.Episode.SampledTokens
-			}
-		}
-		if tokens > maxBatchTokens {
+		if total += tokens(g.Seats); total > maxBatchTokens {
 			return max(i, 1)
 		}
 	}

@@ -41,6 +41,8 @@ func judge(settings *runstate.Settings, g *runstate.Group) messages.Fact {
 		verdict.Outcome = messages.NoVariance
 	case !slices.ContainsFunc(kept, trainable):
 		verdict.Outcome = messages.NothingToTrain
+	case tokens(kept) > maxBatchTokens:
+		verdict.Outcome = messages.TooManyTokens
 	default:
 		for i, advantage := range advantages(settings.Advantage, rewards) {
 			v := &verdict.Members[kept[i].Attempt.Member]
@@ -65,6 +67,16 @@ func drop(g *runstate.Group, reason messages.Outcome) *messages.Verdict {
 
 func trainable(m *runstate.Member) bool {
 	return m.Episode.TrainableTokens > 0 && m.Episode.Tokens != nil
+}
+
+// tokens counts what the members would add to a step.
+func tokens(members []*runstate.Member) (n int) {
+	for _, m := range members {
+		if (m.Verdict.Outcome == "" || m.Verdict.Outcome == messages.Usable) && m.Episode != nil && trainable(m) {
+			n += m.Episode.PromptTokens + m.Episode.SampledTokens
+		}
+	}
+	return n
 }
 
 // comparison returns the request to the graders that compare members, if they are still to be asked.

@@ -77,6 +77,8 @@ func judge(t *testing.T, config string, members []member) (*messages.Verdict, []
 	return nil, nil
 }
 
+var huge = messages.Episode{PromptTokens: 16e6, SampledTokens: 15e6, TrainableTokens: 15e6}
+
 // show gives a member's advantage, or else why it has none.
 func show(v *messages.Verdict) string {
 	out := string(v.Outcome) + ":"
@@ -132,6 +134,7 @@ func TestGroupRules(t *testing.T) {
 		"too many losses":               {"training.max_group_losses = 0", append(earning(1, 3), scored(messages.Score{})), "group_too_small: - - unscored"},
 		"tokens older than the group":   {"", append(earning(1, 3), with(messages.Episode{VersionMin: -1}, 9)), "usable: -1 1 stale"},
 		"no trainable token":            {"", []member{with(untrainable, 0), with(untrainable, 1)}, "nothing_to_train: - -"},
+		"more than a step carries":      {"", []member{with(huge, 0), with(huge, 1)}, "too_many_tokens: - -"},
 		"one member without tokens":     {"", []member{with(untrainable, 0), scored(score(1))}, "usable: nothing_to_train 0.5"},
 	} {
 		t.Run(name, func(t *testing.T) {

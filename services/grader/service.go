@@ -29,7 +29,7 @@ type Options struct {
 	// Slots is how many episodes and groups are graded at once, shared fairly
 	// among the runs. 0 gives each run its max_concurrent_verifiers.
 	Slots int
-	// Bytes bounds the stored size of the episodes that are graded at once. The default is worker.DefaultBudget.
+	// Bytes bounds the size of the transcripts that are graded at once. The default is worker.DefaultBudget.
 	Bytes int
 }
 
@@ -121,10 +121,8 @@ func handle(ctx context.Context, run *worker.Run, d *desk, budget *worker.Budget
 	}
 	bytes := 0
 	for _, m := range members {
-		for _, ref := range []*messages.Ref{m.TranscriptRef, m.Tokens} {
-			if ref != nil {
-				bytes += min(ref.Bytes, messages.MaxBytes)
-			}
+		if m.TranscriptRef != nil {
+			bytes += min(m.TranscriptRef.Bytes, messages.MaxBytes)
 		}
 	}
 	return budget.Spend(ctx, bytes, func() error { return grade(ctx, run, d.graders[env], job, members, err) })

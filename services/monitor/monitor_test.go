@@ -244,6 +244,15 @@ func TestALargeMismatchWarnsOnce(t *testing.T) {
 	}
 }
 
+func TestAShortBatchBeforeTheLastWarns(t *testing.T) {
+	s := newScript(t, "training.groups_per_step=2")
+	s.step(false)
+	s.finish()
+	if warning := receive(t, s.warnings); !strings.Contains(warning, "step 0 trained 1 of 2 groups") {
+		t.Errorf("got %q", warning)
+	}
+}
+
 func TestDroppingLongEpisodesShowsInTheLengthRatio(t *testing.T) {
 	s := newScript(t)
 	for range biasSteps + 1 {

@@ -152,6 +152,7 @@ func (r *recorder) step(e runstate.StepTaken) error {
 		return err
 	}
 	r.review(row)
+	r.reviewSize(e)
 	if r.toldSteps--; r.toldSteps < 0 && r.options.OnStep != nil {
 		r.options.OnStep(row)
 	}

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/rollmill/rollmill/internal/rundir"
+	"github.com/rollmill/rollmill/internal/runstate"
 )
 
 // warnings holds what is wrong now, by topic. The user is told when a topic begins, not at each repeat.
@@ -70,5 +71,15 @@ func (r *recorder) review(row rundir.Step) {
 			"see discard/ in steps.jsonl, and raise training.patience or training.max_steps_off_policy", 100*ratio))
 	} else if ratio > (1+lengthBias)/2 {
 		r.warnings.set("length", "")
+	}
+}
+
+// reviewSize warns of a short batch before the last, which the batcher makes only when a whole one would not fit in a step.
+func (r *recorder) reviewSize(e runstate.StepTaken) {
+	if groups, size := len(e.Groups), r.state.Settings.BatchGroups; groups == size {
+		r.warnings.set("size", "")
+	} else if groups > 0 && groups < size && !e.Batch.Last {
+		r.warnings.set("size", fmt.Sprintf("step %d trained %d of %d groups, since one step cannot carry more tokens; the others wait, "+
+			"and may go stale: lower training.groups_per_step", e.Step.Step, groups, size))
 	}
 }

@@ -90,6 +90,8 @@ func unusable(s *runstate.State) *messages.End {
 		advice = crashing
 	} else if 2*u.Outcomes[messages.NoVariance] > u.Count {
 		advice = "a group teaches only if its members' rewards differ: check the grader, or use tasks that the model sometimes solves"
+	} else if 2*u.Outcomes[messages.TooManyTokens] > u.Count {
+		advice = "a group must fit in one step: lower training.group_size or sampling.max_trajectory_tokens"
 	}
 	return failed("unusable_groups", "%d groups in a row gave nothing to train on (%s); %s. The latest: %s",
 		u.Count, strings.Join(counts, ", "), advice, strings.Join(u.Samples, "; "))

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/rollmill/rollmill/internal/runstate"
+	"github.com/rollmill/rollmill/internal/spool"
+	"github.com/rollmill/rollmill/internal/worker"
 	"github.com/rollmill/rollmill/pkg/messages"
 )
 
@@ -39,6 +41,13 @@ func TestOnlySyncedTokensArePrefetchedARoundAtATimeAndKeptUntilTheirStep(t *test
 	}
 	if _, refs := unread(s, func(at place) bool { return slices.Contains(places, at) }); len(refs) != 1 || refs[0].Seqs[0] != 3 {
 		t.Errorf("the next round got %v, want the tokens of group 3", refs)
+	}
+	// The broker has none of these tokens, so only the spool can supply them.
+	d := &driver{run: &worker.Run{Log: f.log}, ahead: spool.New[place](prefetchMemory)}
+	d.ahead.Put(places[0], []byte("held"))
+	stored, err := d.tokens(t.Context(), []messages.BatchEpisode{{Attempt: messages.AttemptID{Group: 2}, Tokens: refs[1]}, {Attempt: messages.AttemptID{Group: 1}, Tokens: refs[0]}})
+	if err != nil || stored[0] != nil || string(stored[1]) != "held" {
+		t.Errorf("got %q, %v", stored, err)
 	}
 	apply(&messages.Batch{Episodes: []messages.BatchEpisode{{Attempt: messages.AttemptID{Group: 1}, Episode: "e"}}})
 	if keep := wanted(s); s.PendingBatch() == nil || !keep(places[0]) || !keep(places[1]) {

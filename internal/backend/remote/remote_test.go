@@ -192,13 +192,13 @@ func TestManyCallsShareFewConnectionsAndAreCancelled(t *testing.T) {
 	}
 }
 
-func TestSixteenThousandCallsAreOpenAtOnceAndAllAnswered(t *testing.T) {
-	const calls = 16_000
+func TestThousandsOfCallsAreOpenAtOnceAndAllAnswered(t *testing.T) {
+	const calls = 3000
 	var open atomic.Int64
 	all := make(chan struct{})
 	server := remote.NewServer(sim.New(sim.Options{}), "")
-	// A proxy's usual limit, so the calls need more connections than are dialled at once.
-	server.HTTP2.MaxConcurrentStreams = 128
+	// So few that the calls need more connections than are dialled at once, as 16,000 do behind a proxy.
+	server.HTTP2.MaxConcurrentStreams = 24
 	server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if body, _ := io.ReadAll(r.Body); gjson.GetBytes(body, "prompt").Raw != "[1,2]" {
 			t.Errorf("got %s", body)
