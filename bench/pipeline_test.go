@@ -66,8 +66,8 @@ func TestTenTimesTheTasksOrTokens(t *testing.T) {
 	t.Logf("ten times the tasks cost %.2f times the CPU an episode, and ten times the tokens %.2f", ratio(tasks, base), ratio(tokens, base))
 }
 
-// inFlight keeps n samples at the model, with batches of a twelfth of that.
-func inFlight(t *testing.T, n int, delay time.Duration, scheme string) cost {
+// inFlight keeps n samples at the model, with batches of about a twelfth of that, and measures over some episodes.
+func inFlight(t *testing.T, n, episodes int, delay time.Duration, scheme string) cost {
 	return subject(t, fmt.Sprint(n), workload{Tokens: short.Tokens, InFlight: n, Delay: delay}, func(t *testing.T, w workload) cost {
 		w.URL = strings.Replace(w.URL, "http", scheme, 1)
 		process, run := w.rollmill(t, 1000, fmt.Sprint("training.groups_per_step=", n/100), "training.max_steps_off_policy=32", "training.admission_steps_ahead=32",
@@ -77,7 +77,7 @@ func inFlight(t *testing.T, n int, delay time.Duration, scheme string) cost {
 		before := cpuOf(t, process.Pid())
 		time.Sleep(delay / 5)
 		idle := (cpuOf(t, process.Pid()) - before) * 5 / time.Duration(n)
-		c := w.measure(t, n/4, n, process.Pid())
+		c := w.measure(t, episodes/4, episodes, process.Pid())
 		t.Logf("waiting alone takes %v an episode; %d steps were taken, and %d MiB are in spools", idle, len(run.Steps()), spoolMiB(process.Pid()))
 		return c
 	})
@@ -85,13 +85,13 @@ func inFlight(t *testing.T, n int, delay time.Duration, scheme string) cost {
 
 // Five minutes an episode is 333 a second, which leaves 2 cores room for the model as well.
 func TestAHundredThousandInFlight(t *testing.T) {
-	many := inFlight(t, 100000, 5*time.Minute, "h2c")
-	few := inFlight(t, 1000, 5*time.Minute, "h2c")
+	many := inFlight(t, 100000, 100000, 5*time.Minute, "h2c")
+	few := inFlight(t, 1000, 400, 5*time.Minute, "h2c")
 	t.Logf("an episode costs %.2f times as much with 100,000 in flight as with 1,000", ratio(many, few))
 }
 
 // vLLM and SGLang speak HTTP/1.1, which takes a connection for each call.
-func TestSixteenThousandConnections(t *testing.T) { inFlight(t, 16000, 40*time.Second, "http") }
+func TestSixteenThousandConnections(t *testing.T) { inFlight(t, 16000, 16000, 40*time.Second, "http") }
 
 // The run is killed at the first mark and at the last. Between them it is one process, so that a leak would add up.
 func TestAMillionEpisodes(t *testing.T) {

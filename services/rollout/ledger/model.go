@@ -45,8 +45,12 @@ func (m *Model) renderShared(ctx context.Context, k key, r backend.RenderRequest
 	for {
 		entry, first := m.entry(k)
 		if first {
-			entry.result, entry.err = m.backend.Render(ctx, r)
-			m.settle(k, entry)
+			// On a stack of its own: this call goes deeper than a sample's, and the episode would keep the larger stack.
+			go func() {
+				entry.result, entry.err = m.backend.Render(ctx, r)
+				m.settle(k, entry)
+			}()
+			<-entry.done
 			return entry.result, entry.err
 		}
 		select {
