@@ -19,7 +19,7 @@ import (
 const (
 	leastRoom  = 256 << 20
 	ampleRoom  = 384 << 20
-	largeShare = 7
+	largeShare = 6
 	// containerShare is the part of a container's memory that a small heap may take as room.
 	containerShare = 8
 	// smallestHeap is Go's own, which it multiplies by the percentage.

@@ -9,7 +9,7 @@ import (
 )
 
 func TestTheRoomIsLargeForASmallHeapAndAShareOfALargeOne(t *testing.T) {
-	for used, want := range map[uint64]int{0: 6400, 16 << 20: 1600, 256 << 20: 100, 1 << 30: 37, 64 << 30: 14} {
+	for used, want := range map[uint64]int{0: 6400, 16 << 20: 1600, 256 << 20: 100, 1 << 30: 37, 64 << 30: 16} {
 		if got := (pacer{least: leastRoom}).wanted(used); got != want {
 			t.Errorf("%d MiB in use gives %d%%, want %d%%", used>>20, got, want)
 		}

@@ -11,7 +11,7 @@ import (
 
 const (
 	// prefetchMemory is how much of what is read ahead stays in memory, and prefetchBytes how much one round reads.
-	prefetchMemory = 32 << 20
+	prefetchMemory = 16 << 20
 	prefetchBytes  = 32 << 20
 	prefetchEvery  = 250 * time.Millisecond
 	// prefetchShare keeps the search of the open groups, which holds up the fold, under 1% of the time.
