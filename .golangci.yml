@@ -67,10 +67,15 @@ linters:
             - github.com/rollmill/rollmill/internal/input
             - github.com/rollmill/rollmill/internal/shuffle
             - github.com/vmihailenco/msgpack/v5
+            - github.com/klauspost/compress/s2
         wire:
           files: ["!$test", "**/pkg/messages/**"]
           list-mode: strict
-          allow: [$gostd, github.com/vmihailenco/msgpack/v5]
+          allow: [$gostd, github.com/vmihailenco/msgpack/v5, github.com/rollmill/rollmill/internal/packed]
+        packed:
+          files: ["!$test", "**/internal/packed/**"]
+          list-mode: strict
+          allow: [$gostd]
         checker:
           files: ["!$test", "**/test/chaos/checker/**"]
           list-mode: lax
