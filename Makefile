@@ -9,7 +9,7 @@ GO_TEST = ROLLMILL_PYTHON=$(PYTHON) go test -trimpath -count=1
 export GOFLAGS := $(shell go env GOFLAGS) -trimpath -vet=off
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-.PHONY: build test test-go test-python test-docker lint lint-go lint-python lint-typescript learn chaos interop bench fuzz
+.PHONY: build test test-go test-python test-docker lint lint-go lint-python lint-typescript lint-make learn chaos interop bench fuzz
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/rollmill ./cmd/rollmill
@@ -29,7 +29,11 @@ test-docker:
 	ROLLMILL_PYTHON=$(PYTHON) .ci/engine go test -trimpath -count=1 -race -timeout 30m -run '^TestDocker' \
 		$$(grep -rl --include='*_test.go' '^func TestDocker' . | sed 's|/[^/]*$$||' | sort -u)
 
-lint: lint-go lint-python lint-typescript
+lint: lint-go lint-python lint-typescript lint-make
+
+# The long targets do not run in CI, so this is what shows that their recipes expand.
+lint-make:
+	$(MAKE) -n learn chaos interop bench fuzz >/dev/null
 
 # The linter's cache names files by their absolute paths, so each checkout has its own.
 lint-go:
@@ -53,9 +57,10 @@ lint-typescript:
 
 # Each of these runs the tests of the files that carry its build tag. RUN=pattern picks some.
 tagged = $$(grep -rl --include='*_test.go' '^//go:build $@' .)
+all_tagged = ^($$(grep -ho '^func Test[A-Za-z0-9_]*' $(tagged) | cut -c6- | grep -vx TestMain | paste -sd '|' -))$$
 learn chaos interop bench:
 	$(GO_TEST) -v -p 1 -timeout 4h -tags $@ \
-		-run "$(or $(RUN),^($$(sed -n 's/^func \(Test[A-Za-z0-9_]*\)(t .*/\1/p' $(tagged) | paste -sd '|' -))$$)" \
+		-run "$(or $(RUN),$(all_tagged))" \
 		$$(dirname $(tagged) | sort -u)
 
 fuzz:

@@ -89,9 +89,21 @@ func verifiers(t *testing.T, w workload) cost {
 	return w.measure(t, 1000, 3000, python(t, "verifiers==0.3.1 uvloop", script(t, "run_verifiers.py"), w.URL, w.Tokens, w.InFlight))
 }
 
+// recentPython finds an interpreter of version 3.12 or later, or skips.
+func recentPython(t *testing.T) string {
+	for _, name := range []string{os.Getenv(pyenv.PythonVar), "python3", "python3.12", "python3.13"} {
+		if path, err := exec.LookPath(name); err == nil && exec.Command(path, "-c", "import sys; sys.exit(sys.version_info < (3, 12))").Run() == nil {
+			return path
+		}
+	}
+	t.Skip("it needs Python 3.12 on the PATH")
+	return ""
+}
+
 // agentLightning counts its server alone, the proxy and the store, and not the process that it starts for each agent.
 func agentLightning(t *testing.T, w workload) cost {
 	port := freePort(t)
+	t.Setenv(pyenv.PythonVar, recentPython(t))
 	pid := python(t, "agentlightning==1.0.2 uvloop httptools", "-m", "agentlightning.server", "host=127.0.0.1", fmt.Sprint("port=", port), "default_proxy.model_name=sim")
 	server := fmt.Sprint("http://127.0.0.1:", port)
 	first(t, server+"/api/models", []object{{"model": "sim", "endpoint": w.URL + "/v1"}})
