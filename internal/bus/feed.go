@@ -17,7 +17,7 @@ const (
 // errAlone sends a follower to read the log by itself.
 var errAlone = errors.New("the feed does not hold the next record")
 
-// A feed reads a log once for all the followers on one connection. A local run has four folds in one process, and the
+// A feed reads a log once for all the followers on one connection. A local run has several in one process, and the
 // broker would otherwise send every record to each.
 //
 // It goes at the pace of its fastest follower. One that falls behind what the feed keeps reads by itself until it has

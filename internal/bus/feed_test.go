@@ -100,7 +100,7 @@ func TestAFollowerThatStallsHoldsUpNoOtherAndMissesNothing(t *testing.T) {
 func TestEveryFollowerOfASharedReaderNoticesALostTail(t *testing.T) {
 	ctx, broker := deadline(t), bustest.Start(t)
 	log := bustest.Run(t, broker.Connect(), "r", "")
-	restore := backUp(t, broker)
+	restore := broker.BackUp()
 	ok(t, log.Append(ctx, attempts(3)...))
 	var read sync.WaitGroup
 	ended := make(chan error)

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -51,16 +50,6 @@ func scan(t *testing.T, log *bus.Log) (records []bus.Record) {
 		return nil
 	}))
 	return records
-}
-
-// backUp copies a stopped broker's files, and returns what puts them back, as a power cut would.
-func backUp(t *testing.T, broker *bustest.Broker) (restore func()) {
-	saved := t.TempDir()
-	broker.Restart(func() { ok(t, os.CopyFS(saved, os.DirFS(broker.Dir))) })
-	return func() {
-		ok(t, os.RemoveAll(broker.Dir))
-		ok(t, os.CopyFS(broker.Dir, os.DirFS(saved)))
-	}
 }
 
 func TestFactsShareAMessageUnlessWorkersSelectThem(t *testing.T) {
@@ -124,7 +113,7 @@ func TestALostTailIsNoticedThoughItsSequencesAreReused(t *testing.T) {
 	log := bustest.Run(t, broker.Connect(), "r", "")
 	fence, err := log.Claim(ctx, messages.ByBatcher, "a")
 	ok(t, err)
-	restore := backUp(t, broker)
+	restore := broker.BackUp()
 	ok(t, log.Append(ctx, attempts(3)...))
 	ref, err := log.PutBulk(ctx, []byte("lost"))
 	ok(t, err)

@@ -31,13 +31,13 @@ type Options struct {
 // free, and stands by again if another process takes over from it.
 func Run(ctx context.Context, run *worker.Run, o Options) error {
 	for {
-		err := refolding(ctx, run.Log, func(fold *Fold) error {
-			err := serve(ctx, run, o, fold)
+		err := refolding(func() (bool, error) {
+			moved, err := serve(ctx, run, o)
 			if errors.Is(err, bus.ErrLostTail) && o.Writer == messages.ByScheduler {
 				run.Logger.Warn("the log lost its latest records; their work will be done again")
-				return errors.Join(err, run.Log.RebuildQueues(ctx))
+				return moved, errors.Join(err, run.Log.RebuildQueues(ctx))
 			}
-			return err
+			return moved, err
 		})
 		if ctx.Err() != nil {
 			return nil
@@ -51,10 +51,24 @@ func Run(ctx context.Context, run *worker.Run, o Options) error {
 	}
 }
 
-func serve(ctx context.Context, run *worker.Run, o Options, fold *Fold) error {
-	t := &Term{Run: run, writer: o.Writer, fold: fold}
+// serve stands by and then holds one term. It reports whether its fold got past the snapshot.
+func serve(ctx context.Context, run *worker.Run, o Options) (moved bool, err error) {
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	t := &Term{Run: run, writer: o.Writer, end: end}
+	t.shared = joinFold(t)
+	defer context.AfterFunc(t.shared.ctx, func() { end(context.Cause(t.shared.ctx)) })()
+	end(t.hold(ctx, o))
+	if err = context.Cause(ctx); errors.Is(err, bus.ErrLostTail) {
+		t.shared.stop(err) // An append can find that out before the fold does.
+	}
+	return t.shared.leave(t), err
+}
+
+// hold waits for the lease, and acts until something fails or the context ends.
+func (t *Term) hold(ctx context.Context, o Options) error {
+	run := t.Run
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return run.Log.Follow(ctx, fold.At, t.apply) })
 	group.Go(func() error {
 		info, err := run.Log.Info(ctx)
 		if err != nil {
@@ -92,21 +106,25 @@ func (t *Term) decide(ctx context.Context, o Options) error {
 	defer timer.Stop()
 	var now time.Time
 	for {
-		began := time.Now()
-		t.mu.Lock()
-		if t.fold.State.Now.After(now) {
-			now = t.fold.State.Now
+		t.shared.mu.Lock()
+		if err := ctx.Err(); err != nil { // Under the lock, as in Wait.
+			t.shared.mu.Unlock()
+			return err
 		}
-		facts, wake := o.Decide(t.fold.State, now)
-		changed := t.changes()
-		t.mu.Unlock()
+		began := time.Now()
+		if t.shared.fold.State.Now.After(now) {
+			now = t.shared.fold.State.Now
+		}
+		facts, wake := o.Decide(t.shared.fold.State, now)
+		changed := t.shared.changes()
+		t.shared.mu.Unlock()
 		if len(facts) > 0 {
 			if err := t.Append(ctx, facts...); err != nil {
 				return err
 			}
 			continue
 		}
-		// Decide blocks the fold, so it gets at most a quarter of the time.
+		// Decide blocks the fold and the other deciders, so it gets at most a quarter of the time.
 		if spent := time.Since(began); spent > 200*time.Microsecond {
 			if err := bus.Sleep(ctx, min(3*spent, 100*time.Millisecond)); err != nil {
 				return err

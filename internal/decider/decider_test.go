@@ -1,6 +1,7 @@
 package decider_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -45,13 +46,17 @@ func newRun(t *testing.T, b *bus.Bus) *bus.Log {
 	return log
 }
 
-func start(t *testing.T, b *bus.Bus, name string, o decider.Options) {
+// start runs a decider, which is a scheduler unless the options say otherwise.
+func start(t *testing.T, b *bus.Bus, name string, o decider.Options) (stop func()) {
 	run, err := worker.Open(t.Context(), worker.Options{Bus: b, Run: "r", Worker: name})
 	ok(t, err)
-	o.Writer = messages.ByScheduler
+	o.Writer = cmp.Or(o.Writer, messages.ByScheduler)
+	ctx, cancel := context.WithCancel(t.Context())
 	var running sync.WaitGroup
-	running.Go(func() { _ = decider.Run(t.Context(), run, o) })
-	t.Cleanup(running.Wait)
+	running.Go(func() { _ = decider.Run(ctx, run, o) })
+	stop = func() { cancel(); running.Wait() }
+	t.Cleanup(stop)
+	return stop
 }
 
 // endWhenStopped ends a run a while after it was asked to stop.
@@ -138,5 +143,12 @@ func TestATrimmedLogLoadsFromItsSnapshotOrFails(t *testing.T) {
 	ok(t, err)
 	if _, _, err := decider.Load(ctx, log); !errors.Is(err, bus.ErrTrimmed) {
 		t.Errorf("with no snapshot it gave %v", err)
+	}
+	run, err := worker.Open(ctx, worker.Options{Bus: b, Run: "r", Worker: "a"})
+	ok(t, err)
+	limited, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	if err := decider.Run(limited, run, decider.Options{Writer: messages.ByScheduler}); !errors.Is(err, bus.ErrTrimmed) {
+		t.Errorf("with no snapshot a decider gave %v", err)
 	}
 }

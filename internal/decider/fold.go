@@ -70,15 +70,19 @@ func (f *Fold) Save(ctx context.Context, log *bus.Log) error {
 // it with none. It calls begin, unless that is nil, with a restored fold: first, and again whenever the log was trimmed
 // past the fold or lost its tail. It calls each after every record. Neither may use the fold after it has returned.
 func Follow(ctx context.Context, log *bus.Log, begin func(*Fold) error, each func(*Fold, Update) error) error {
-	return refolding(ctx, log, func(fold *Fold) error {
-		if begin != nil {
-			if err := begin(fold); errors.Is(err, bus.Stop) {
-				return nil
-			} else if err != nil {
-				return err
-			}
+	return refolding(func() (bool, error) {
+		fold, err := Restore(ctx, log)
+		if err == nil && begin != nil {
+			err = begin(fold)
 		}
-		return log.Follow(ctx, fold.At, func(r bus.Record) error { return each(fold, fold.Apply(r)) })
+		if errors.Is(err, bus.Stop) {
+			return false, nil
+		} else if err != nil {
+			return false, err
+		}
+		from := fold.At.Seq
+		err = log.Follow(ctx, fold.At, func(r bus.Record) error { return each(fold, fold.Apply(r)) })
+		return fold.At.Seq != from, err
 	})
 }
 
@@ -103,18 +107,14 @@ func Load(ctx context.Context, log *bus.Log) (*Fold, time.Time, error) {
 	return last, info.Now, err
 }
 
-// refolding calls use with a restored fold, and with a new one whenever the log no longer continues the last.
-func refolding(ctx context.Context, log *bus.Log, use func(*Fold) error) error {
+// refolding calls fold again whenever the log no longer continues what it had read. fold starts from a snapshot, and
+// reports whether it got any further.
+func refolding(fold func() (moved bool, err error)) error {
 	// A snapshot can be replaced while it is read, so one failure does not show that none covers the trimmed start.
 	const tries = 3
 	for stuck := 0; ; {
-		fold, err := Restore(ctx, log)
-		if err != nil {
-			return err
-		}
-		from := fold.At.Seq
-		switch err = use(fold); {
-		case errors.Is(err, bus.ErrTrimmed) && fold.At.Seq == from:
+		switch moved, err := fold(); {
+		case errors.Is(err, bus.ErrTrimmed) && !moved:
 			if stuck++; stuck == tries {
 				return errors.Join(err, errors.New("no snapshot covers it, so the run cannot go on"))
 			}

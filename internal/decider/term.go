@@ -2,7 +2,6 @@ package decider
 
 import (
 	"context"
-	"sync"
 	"time"
 
 	"github.com/rollmill/rollmill/internal/bus"
@@ -12,9 +11,6 @@ import (
 	"github.com/rollmill/rollmill/pkg/messages"
 )
 
-// catchUp bounds how long waiters go unwoken while the fold works through a backlog.
-const catchUp = 10 * time.Millisecond
-
 // Term is the time for which one process holds a writer's claim. It is safe for concurrent use.
 type Term struct {
 	Run *worker.Run
@@ -22,11 +18,10 @@ type Term struct {
 	writer messages.Writer
 	fence  *bus.Fence
 
-	mu      sync.Mutex
-	fold    *Fold
+	shared *sharedFold
+	end    context.CancelCauseFunc
+	// claimed is the claim's sequence, or 0 while standing by. The fold's lock guards it.
 	claimed uint64
-	changed chan struct{}
-	later   *time.Timer
 }
 
 // Claim numbers the term for the trainer's fence. It is the claim's broker time in microseconds, which unlike its
@@ -34,37 +29,34 @@ type Term struct {
 func (t *Term) Claim() uint64 { return uint64(t.fence.Claim().Time.UnixMicro()) }
 
 // View calls read with the present state. The fold stands still meanwhile, so read must be quick, and must copy what it
-// wants to keep.
+// wants to keep. The other deciders of the process wait as well.
 func (t *Term) View(read func(*runstate.State)) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	read(t.fold.State)
+	t.shared.mu.Lock()
+	defer t.shared.mu.Unlock()
+	read(t.shared.fold.State)
 }
 
 // Wait calls ready as View would, now and after each change, until it returns true.
 func (t *Term) Wait(ctx context.Context, ready func(*runstate.State) bool) error {
-	for ctx.Err() == nil {
-		t.mu.Lock()
-		if ready(t.fold.State) {
-			t.mu.Unlock()
-			return nil
+	for {
+		t.shared.mu.Lock()
+		// Under the lock, where a successor's claim ends the term: ready never sees what the successor has done.
+		if err := ctx.Err(); err != nil || ready(t.shared.fold.State) {
+			t.shared.mu.Unlock()
+			return err
 		}
-		changed := t.changes()
-		t.mu.Unlock()
+		changed := t.shared.changes()
+		t.shared.mu.Unlock()
 		select {
 		case <-changed:
 		case <-ctx.Done():
 		}
 	}
-	return ctx.Err()
 }
 
 // Append adds the writer's facts behind the fence, and returns once they are in the state. A hook must return any error.
 func (t *Term) Append(ctx context.Context, facts ...messages.Fact) error {
-	t.mu.Lock()
-	seen := t.fold.At
-	t.mu.Unlock()
-	seq, err := t.fence.Append(ctx, seen, facts...)
+	seq, err := t.fence.Append(ctx, t.seen(), facts...)
 	if err != nil {
 		return err
 	}
@@ -104,39 +96,23 @@ func (t *Term) claim(ctx context.Context) (err error) {
 	telemetry.Takeovers.WithLabelValues(string(t.writer)).Inc()
 	t.Run.Logger.Info("took over", "writer", t.writer)
 	seq, outrun := t.fence.Claim().Seq, false
-	t.View(func(s *runstate.State) { t.claimed, outrun = seq, s.Claims[t.writer].Seq > seq })
+	t.View(func(*runstate.State) { t.claimed = seq; outrun = t.outrun() })
 	if outrun {
 		return bus.ErrFenced
 	}
-	return t.reach(ctx, seq)
+	if err := t.reach(ctx, seq); err != nil {
+		return err
+	}
+	// The fence watches for losses after the claim. The fold may not have noticed an earlier one yet.
+	return t.Run.Log.Verify(ctx, t.seen())
 }
 
-func (t *Term) apply(r bus.Record) error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.fold.Apply(r)
-	if t.claimed != 0 && t.fold.State.Claims[t.writer].Seq > t.claimed {
-		return bus.ErrFenced
-	}
-	if r.Pending == 0 {
-		t.wake()
-	} else if t.later == nil {
-		t.later = time.AfterFunc(catchUp, func() { t.View(func(*runstate.State) { t.later = nil; t.wake() }) })
-	}
-	return nil
+func (t *Term) seen() (at bus.Position) {
+	t.View(func(*runstate.State) { at = t.shared.fold.At })
+	return at
 }
 
-// changes returns a channel that closes after the next change. The caller holds the lock, as for wake.
-func (t *Term) changes() <-chan struct{} {
-	if t.changed == nil {
-		t.changed = make(chan struct{})
-	}
-	return t.changed
-}
-
-func (t *Term) wake() {
-	if t.changed != nil {
-		close(t.changed)
-		t.changed = nil
-	}
+// outrun reports whether the fold holds a later claim than the term's. The caller holds the fold's lock.
+func (t *Term) outrun() bool {
+	return t.claimed != 0 && t.shared.fold.State.Claims[t.writer].Seq > t.claimed
 }

@@ -34,36 +34,51 @@ func placeOf(group messages.GroupID, ref messages.Ref) place {
 	return place{group, ref.Seqs[0], ref.Digest}
 }
 
-// unread lists tokens that may yet train and are not held, oldest group first. It names only those that the broker has
-// had time to sync, so that no step trains on what a power cut has since taken from the log.
-func unread(s *runstate.State, held func(place) bool) (places []place, refs []messages.Ref) {
-	bytes := 0
+// A candidate is the tokens of an episode that may yet train.
+type candidate struct {
+	group messages.GroupID
+	ref   *messages.Ref
+}
+
+// candidates lists them, oldest group first. It names only tokens that the broker has had time to sync, so that no step
+// trains on what a power cut has since taken from the log.
+func candidates(s *runstate.State) (list []candidate) {
 	for _, g := range s.Open() {
 		for _, m := range g.Seats {
-			if m.Episode == nil || m.Episode.Tokens == nil || m.Lost != "" || s.Now.Sub(m.Since) < settleTime {
-				continue
+			if m.Episode != nil && m.Episode.Tokens != nil && m.Lost == "" && s.Now.Sub(m.Since) >= settleTime {
+				list = append(list, candidate{g.Group, m.Episode.Tokens})
 			}
-			ref := *m.Episode.Tokens
-			if at := placeOf(g.Group, ref); ref.Bytes <= prefetchBytes && !held(at) {
-				if bytes += ref.Bytes; bytes > prefetchBytes {
-					return places, refs
-				}
-				places, refs = append(places, at), append(refs, ref)
+		}
+	}
+	return list
+}
+
+// unread picks a round's worth of the candidates that are not held.
+func unread(list []candidate, held func(place) bool) (places []place, refs []messages.Ref) {
+	bytes := 0
+	for _, c := range list {
+		if at := placeOf(c.group, *c.ref); c.ref.Bytes <= prefetchBytes && !held(at) {
+			if bytes += c.ref.Bytes; bytes > prefetchBytes {
+				break
 			}
+			places, refs = append(places, at), append(refs, *c.ref)
 		}
 	}
 	return places, refs
 }
 
-// wanted reports whether a group is open, or in the batch that waits for its step.
+// wanted reports whether a group was open, or in the batch that waits for its step. It keeps no hold on the state.
 func wanted(s *runstate.State) func(place) bool {
-	batched := map[messages.GroupID]bool{}
+	groups := make(map[messages.GroupID]bool, len(s.Groups))
+	for id := range s.Groups {
+		groups[id] = true
+	}
 	if b := s.PendingBatch(); b != nil {
 		for _, g := range b.Groups {
-			batched[g.Group] = true
+			groups[g.Group] = true
 		}
 	}
-	return func(at place) bool { return s.Groups[at.group] != nil || batched[at.group] }
+	return func(at place) bool { return groups[at.group] }
 }
 
 // prefetch reads tokens soon after they are written, until the context ends. The broker still has them at hand then,
@@ -71,14 +86,18 @@ func wanted(s *runstate.State) func(place) bool {
 func (d *driver) prefetch(ctx context.Context) {
 	defer d.ahead.Clear()
 	for pause := prefetchEvery; bus.Sleep(ctx, pause) == nil; {
-		var places []place
-		var refs []messages.Ref
+		var (
+			list []candidate
+			keep func(place) bool
+		)
 		d.term.View(func(s *runstate.State) {
 			began := time.Now()
-			d.ahead.Keep(wanted(s))
-			places, refs = unread(s, d.ahead.Has)
+			list, keep = candidates(s), wanted(s)
 			pause = min(max(prefetchEvery, prefetchShare*time.Since(began)), settleTime)
 		})
+		// The spool may wait for its disk, so it is used only outside the view.
+		d.ahead.Keep(keep)
+		places, refs := unread(list, d.ahead.Has)
 		// The step that needs any that are missing reads them itself, and reports what is wrong.
 		values, _ := d.run.Log.Bulks(ctx, refs)
 		for i, data := range values {

@@ -27,19 +27,19 @@ func TestOnlySyncedTokensArePrefetchedARoundAtATimeAndKeptUntilTheirStep(t *test
 		}
 	}
 	nothing := func(place) bool { return false }
-	if _, refs := unread(s, nothing); len(refs) != 0 {
+	if _, refs := unread(candidates(s), nothing); len(refs) != 0 {
 		t.Errorf("%v may not be on disk yet", refs)
 	}
 	now = now.Add(settleTime)
 	apply()
-	places, refs := unread(s, nothing)
+	places, refs := unread(candidates(s), nothing)
 	if len(refs) != 2 || refs[0].Seqs[0] != 1 || refs[1].Seqs[0] != 2 {
 		t.Fatalf("got %v, want the tokens of groups 1 and 2", refs)
 	}
 	if placeOf(1, refs[0]) == placeOf(1, refs[1]) {
 		t.Error("equal tokens of two episodes stand in for each other")
 	}
-	if _, refs := unread(s, func(at place) bool { return slices.Contains(places, at) }); len(refs) != 1 || refs[0].Seqs[0] != 3 {
+	if _, refs := unread(candidates(s), func(at place) bool { return slices.Contains(places, at) }); len(refs) != 1 || refs[0].Seqs[0] != 3 {
 		t.Errorf("the next round got %v, want the tokens of group 3", refs)
 	}
 	// The broker has none of these tokens, so only the spool can supply them.

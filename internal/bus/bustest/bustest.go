@@ -3,6 +3,8 @@ package bustest
 
 import (
 	"context"
+	"errors"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -63,6 +65,18 @@ func (b *Broker) Restart(meanwhile func()) {
 		meanwhile()
 	}
 	b.start(listen)
+}
+
+// BackUp restarts the broker to copy its files. Given to Restart, restore puts them back, as a power cut would.
+func (b *Broker) BackUp() (restore func()) {
+	saved := b.t.TempDir()
+	replace := func(dir, with string) {
+		if err := errors.Join(os.RemoveAll(dir), os.CopyFS(dir, os.DirFS(with))); err != nil {
+			b.t.Fatal(err)
+		}
+	}
+	b.Restart(func() { replace(saved, b.Dir) })
+	return func() { replace(b.Dir, saved) }
 }
 
 // Run creates a run with a config, given as TOML, and returns its log.
