@@ -13,7 +13,7 @@ import (
 const catchUp = 10 * time.Millisecond
 
 // A sharedFold is the fold of all of a run's deciders on one connection. A local run has three, and a fold takes about
-// 1 KiB for each episode in flight.
+// 1.5 KiB for each episode in flight.
 type sharedFold struct {
 	key foldKey
 	// ctx ends with the fold, and its cause says why.
