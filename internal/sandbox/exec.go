@@ -311,9 +311,18 @@ func (s *Sandbox) kill(group <-chan int, done <-chan struct{}) error {
 		return errors.New("a command neither started nor failed")
 	case id := <-group:
 		script := fmt.Sprintf("kill -KILL -%d || kill -KILL %d; exit 0", id, id)
+		swept := s.sweepsEnded.Load()
 		code, err := s.instance.Run(ctx, Process{Script: script, User: Root, Stdout: io.Discard, Stderr: io.Discard})
 		if err == nil && code == 0 {
 			return nil
+		}
+		// A sweep meanwhile kills this script, which is not the agent's doing, and it kills the command as well.
+		if s.sweepsBegun.Load() > swept {
+			select {
+			case <-done:
+				return nil
+			case <-time.After(controlTimeout / 2):
+			}
 		}
 		restartErr := s.restart(ctx)
 		if restartErr == nil {

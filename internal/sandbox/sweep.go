@@ -52,6 +52,8 @@ func (s *Sandbox) Baseline(ctx context.Context) (Baseline, error) {
 
 // Sweep kills every process that is not in a baseline.
 func (s *Sandbox) Sweep(ctx context.Context, keep Baseline) error {
+	s.sweepsBegun.Add(1)
+	defer s.sweepsEnded.Add(1)
 	if _, err := s.control(ctx, sweep, string(keep)); err != nil && (ctx.Err() != nil || s.wreck.Load() != nil || s.restart(ctx) != nil) {
 		return fmt.Errorf("end the agent's processes: %w", err)
 	}

@@ -20,6 +20,8 @@ type condition struct {
 	// wreck is why no command starts any more. The attempt to mend that may remove the sandbox, and the provider's
 	// later answers would then pass for failures of its own.
 	wreck atomic.Pointer[error]
+	// These count the sweeps.
+	sweepsBegun, sweepsEnded atomic.Int64
 }
 
 // blame takes the failure of a script of ours, which is the image's until an agent has had the sandbox.
