@@ -138,7 +138,7 @@ type Eval struct {
 type EvalSet struct {
 	Environment           string   `toml:"environment" doc:"Which of [[environments]] it inherits from. Empty means the first."`
 	SamplesPerTask        int      `toml:"samples_per_task" default:"1" min:"1" max:"4096" doc:"Episodes of each task."`
-	MaxConcurrentRollouts int      `toml:"max_concurrent_rollouts" derived:"a quarter of rollout.max_concurrent_rollouts" min:"1" doc:"Its episodes outstanding at once."`
+	MaxConcurrentRollouts int      `toml:"max_concurrent_rollouts" derived:"a quarter of rollout.max_concurrent_rollouts" min:"1" doc:"Its episodes outstanding at once, until training is over."`
 	Runtime               Runtime  `toml:"runtime" same:"runtime" doc:"Its tasks, which it must name, and whatever else differs from training."`
 	Graders               []Grader `toml:"graders" same:"graders" doc:"Its own graders, instead of training's."`
 	Sampling              Sampling `toml:"sampling" same:"sampling" doc:"Whatever differs from [sampling]."`

@@ -17,7 +17,10 @@ import (
 	"github.com/rollmill/rollmill/internal/testkit"
 )
 
-const heldOut = 12
+const (
+	heldOut = 12
+	laneCap = 8
+)
 
 // project trains on 4 prompts. The simulation cannot generalise, so the eval set repeats them under other ids, with
 // evalPrefix in front.
@@ -59,22 +62,24 @@ min_free_mb = 0
 
 var adapterVersion = regexp.MustCompile(`-v(\d+)-[^-]*$`)
 
-// slowEvals answers no eval prompt until the trainer has taken its last step.
+// slowEvals answers no eval prompt until more than laneCap are waiting, which may happen only once training is over.
 type slowEvals struct {
 	backend.Backend
-	trained chan struct{}
-	last    sync.Once
+	lifted chan struct{}
 
-	mu           sync.Mutex
-	active, peak int
-	seeds        map[int][]int64
+	mu      sync.Mutex
+	trained bool
+	asked   int
+	early   int // eval prompts that came before the last step ended
+	seeds   map[int][]int64
 }
 
 func (s *slowEvals) Step(ctx context.Context, r backend.StepRequest) (backend.Stepped, error) {
-	if r.Step == 7 {
-		s.last.Do(func() { close(s.trained) }) // a step may be sent again
-	}
-	return s.Backend.Step(ctx, r)
+	stepped, err := s.Backend.Step(ctx, r)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.trained = s.trained || r.Step == 7
+	return stepped, err
 }
 
 func (s *slowEvals) Sample(ctx context.Context, r backend.SampleRequest) (backend.Sample, error) {
@@ -82,26 +87,30 @@ func (s *slowEvals) Sample(ctx context.Context, r backend.SampleRequest) (backen
 		return s.Backend.Sample(ctx, r)
 	}
 	s.mu.Lock()
-	s.active++
-	s.peak = max(s.peak, s.active)
+	if !s.trained {
+		s.early++
+	}
+	if s.asked++; s.asked == laneCap+1 {
+		close(s.lifted)
+	}
 	s.mu.Unlock()
 	select {
-	case <-s.trained:
+	case <-s.lifted:
 	case <-ctx.Done():
 	}
 	sample, err := s.Backend.Sample(ctx, r)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.active--; err == nil {
+	if err == nil {
 		version, _ := strconv.Atoi(adapterVersion.FindStringSubmatch(r.Policy.Adapter)[1])
+		s.mu.Lock()
+		defer s.mu.Unlock()
 		s.seeds[version] = append(s.seeds[version], r.Seed)
 	}
 	return sample, err
 }
 
 func TestTrainingDoesNotWaitForAnEvalWhichKeepsItsVersionAndSeeds(t *testing.T) {
-	model := &slowEvals{Backend: sim.New(sim.Options{}), trained: make(chan struct{}), seeds: map[int][]int64{}}
-	sets := append(testkit.ServeBackend(t, model), "eval.sets.val.max_concurrent_rollouts=8", "training.learning_rate=1e-9")
+	model := &slowEvals{Backend: sim.New(sim.Options{}), lifted: make(chan struct{}), seeds: map[int][]int64{}}
+	sets := append(testkit.ServeBackend(t, model), fmt.Sprint("eval.sets.val.max_concurrent_rollouts=", laneCap), "training.learning_rate=1e-9")
 	run := testkit.Train(t, project(t, "held-out "), sets...)
 
 	var versions []int
@@ -126,7 +135,7 @@ func TestTrainingDoesNotWaitForAnEvalWhichKeepsItsVersionAndSeeds(t *testing.T) 
 			t.Errorf("version %d sampled %d times, with other seeds than version 0", version, len(seeds))
 		}
 	}
-	if model.peak > 8 {
-		t.Errorf("%d eval episodes ran at once", model.peak)
+	if model.early > laneCap {
+		t.Errorf("%d eval episodes ran at once while training went on", model.early)
 	}
 }
