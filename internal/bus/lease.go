@@ -99,9 +99,14 @@ func (l *Lease) Keep(ctx context.Context) error {
 	}
 	release, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
 	defer cancel()
-	// Read first: a renewal that the context cut short may have been stored.
-	if entry, err := l.kv.Get(release, l.key); err == nil && string(entry.Value()) == l.holder {
-		_, _ = l.kv.Update(release, l.key, nil, entry.Revision())
+	// A renewal that the context cut short may have been stored, or be stored only after the read, which can overtake it.
+	for {
+		entry, err := l.kv.Get(release, l.key)
+		if err != nil || string(entry.Value()) != l.holder {
+			return ctx.Err()
+		}
+		if _, err := l.kv.Update(release, l.key, nil, entry.Revision()); !wrongSequence(err) {
+			return ctx.Err()
+		}
 	}
-	return ctx.Err()
 }
