@@ -105,6 +105,8 @@ type Sandbox struct {
 	// life ends when the sandbox is destroyed, and takes its commands with it.
 	life    context.Context
 	destroy func(context.Context) error
+	// sweeper is set on the copy through which a sweep runs its own commands.
+	sweeper bool
 }
 
 // Name is what the provider and the journal call the sandbox.
@@ -269,7 +271,7 @@ func (s *Sandbox) run(ctx context.Context, p Process) (int, error) {
 	defer abandon()
 	var code int
 	var err error
-	done := make(chan struct{})
+	done, metSweep := make(chan struct{}), s.watchSweeps()
 	go func() {
 		defer close(done)
 		code, err = s.instance.Run(running, p)
@@ -291,10 +293,13 @@ func (s *Sandbox) run(ctx context.Context, p Process) (int, error) {
 	if s.life.Err() != nil {
 		return 0, context.Cause(s.life)
 	}
-	if errors.Is(err, errUnreadable) {
+	unreadable, notStarted := errors.Is(err, errUnreadable), err == nil && !start.started
+	switch {
+	case (unreadable || notStarted) && metSweep():
+		return exitKilled, nil
+	case unreadable:
 		return 0, s.condemn(err)
-	}
-	if err == nil && !start.started {
+	case notStarted:
 		why := cmp.Or(string(bytes.TrimSpace(start.held)), "the sandbox may lack sh, that user, or room for a process")
 		return 0, fmt.Errorf("%w as the user %q (exit status %d): %s", errNotStarted, cmp.Or(p.User, "default"), code, why)
 	}
@@ -311,18 +316,14 @@ func (s *Sandbox) kill(group <-chan int, done <-chan struct{}) error {
 		return errors.New("a command neither started nor failed")
 	case id := <-group:
 		script := fmt.Sprintf("kill -KILL -%d || kill -KILL %d; exit 0", id, id)
-		swept := s.sweepsEnded.Load()
+		metSweep := s.watchSweeps()
 		code, err := s.instance.Run(ctx, Process{Script: script, User: Root, Stdout: io.Discard, Stderr: io.Discard})
 		if err == nil && code == 0 {
 			return nil
 		}
-		// A sweep meanwhile kills this script, which is not the agent's doing, and it kills the command as well.
-		if s.sweepsBegun.Load() > swept {
-			select {
-			case <-done:
-				return nil
-			case <-time.After(controlTimeout / 2):
-			}
+		// A sweep kills the command as well as this script, and finds out by itself whether the sandbox is wrecked.
+		if metSweep() {
+			return nil
 		}
 		restartErr := s.restart(ctx)
 		if restartErr == nil {

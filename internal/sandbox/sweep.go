@@ -52,10 +52,21 @@ func (s *Sandbox) Baseline(ctx context.Context) (Baseline, error) {
 
 // Sweep kills every process that is not in a baseline.
 func (s *Sandbox) Sweep(ctx context.Context, keep Baseline) error {
+	s.sweeping.Lock()
+	defer s.sweeping.Unlock()
 	s.sweepsBegun.Add(1)
 	defer s.sweepsEnded.Add(1)
-	if _, err := s.control(ctx, sweep, string(keep)); err != nil && (ctx.Err() != nil || s.wreck.Load() != nil || s.restart(ctx) != nil) {
+	own := *s
+	own.sweeper = true
+	if _, err := own.control(ctx, sweep, string(keep)); err != nil && (ctx.Err() != nil || s.wreck.Load() != nil || s.restart(ctx) != nil) {
 		return fmt.Errorf("end the agent's processes: %w", err)
 	}
 	return nil
+}
+
+// watchSweeps returns a function that reports whether a sweep has been under way since, other than the caller's own.
+// What a sweep has killed says nothing about the agent.
+func (s *Sandbox) watchSweeps() (met func() bool) {
+	ended := s.sweepsEnded.Load()
+	return func() bool { return !s.sweeper && s.sweepsBegun.Load() > ended }
 }

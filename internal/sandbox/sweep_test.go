@@ -3,7 +3,9 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"io"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/rollmill/rollmill/internal/config"
@@ -41,4 +43,73 @@ func TestASweepThatMeetsAKillDoesNotWreckTheSandbox(t *testing.T) {
 		t.Errorf("the command ended with %v", err)
 	}
 	expect(t, s, "echo works", "works")
+}
+
+// slowStart is an instance on which one command hangs before it has named its group.
+type slowStart struct{ Instance }
+
+func (i slowStart) Run(ctx context.Context, p Process) (int, error) {
+	if strings.Contains(p.Script, "slow-start") {
+		p.Script = "exec sleep 8803"
+	}
+	return i.Instance.Run(ctx, p)
+}
+
+func TestASweepThatMeetsAStartDoesNotWreckTheSandbox(t *testing.T) {
+	sandboxtest.NeedBubblewrap(t)
+	s := create(t, newManager(t, config.Sandbox{Provider: "bubblewrap"}, nil), smallSpec(""))
+	s.instance = slowStart{s.instance}
+	baseline := must(s.Baseline(t.Context()))
+	var command sync.WaitGroup
+	t.Cleanup(command.Wait)
+	command.Go(func() {
+		if got, err := s.Exec(t.Context(), Command{Args: []string{"slow-start"}}); err != nil || got.ExitCode != exitKilled {
+			t.Errorf("got %+v, %v", got, err)
+		}
+	})
+	eventually(t, s, running(8803))
+	check(t, s.Sweep(t.Context(), baseline))
+	command.Wait()
+	expect(t, s, "echo works", "works")
+}
+
+func TestSweepsDoNotKillOneAnother(t *testing.T) {
+	sandboxtest.NeedBubblewrap(t)
+	s := create(t, newManager(t, config.Sandbox{Provider: "bubblewrap"}, nil), smallSpec(""))
+	baseline := must(s.Baseline(t.Context()))
+	var sweeps sync.WaitGroup
+	for range 8 {
+		sweeps.Go(func() {
+			if err := s.Sweep(t.Context(), baseline); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	sweeps.Wait()
+}
+
+// A sweep also kills the shell that records a polled command's exit, so neither the kill nor the command reports one.
+func TestASweepThatMeetsAPolledKillDoesNotWreckTheSandbox(t *testing.T) {
+	sandboxtest.NeedBubblewrap(t)
+	s := create(t, newManager(t, config.Sandbox{Provider: "bubblewrap"}, nil), smallSpec(""))
+	remote := *s
+	remote.instance = &polled{shell: func(ctx context.Context, script string) (string, error) {
+		if strings.Contains(script, "kill -KILL -") {
+			script = strings.Replace(script, "cat $d.in.*", "sleep 8805; cat $d.in.*", 1)
+		}
+		var output strings.Builder
+		_, err := s.instance.Run(ctx, Process{Script: script, Stdout: &output, Stderr: io.Discard})
+		return output.String(), err
+	}}
+	baseline := must(remote.Baseline(t.Context()))
+	ctx, cancel := context.WithCancel(t.Context())
+	var command sync.WaitGroup
+	t.Cleanup(command.Wait)
+	command.Go(func() { _, _ = remote.Exec(ctx, Command{Args: []string{"sleep", "8804"}}) })
+	eventually(t, s, running(8804))
+	cancel()
+	eventually(t, s, running(8805))
+	check(t, remote.Sweep(t.Context(), baseline))
+	command.Wait()
+	expect(t, &remote, running(8804)+" || echo gone", "gone")
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"strings"
+	"sync"
 	"sync/atomic"
 )
 
@@ -20,6 +21,8 @@ type condition struct {
 	// wreck is why no command starts any more. The attempt to mend that may remove the sandbox, and the provider's
 	// later answers would then pass for failures of its own.
 	wreck atomic.Pointer[error]
+	// sweeping keeps sweeps apart, since each would stop and kill the other.
+	sweeping sync.Mutex
 	// These count the sweeps.
 	sweepsBegun, sweepsEnded atomic.Int64
 }
