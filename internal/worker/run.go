@@ -98,12 +98,14 @@ func (r *Run) join(p *Pool) (ok bool) {
 }
 
 func (r *Run) drain(ctx context.Context) {
-	var pools []*Pool
-	r.change(func() { r.presence.Draining, pools = true, r.pools })
 	var idle []<-chan struct{}
-	for _, p := range pools {
-		idle = append(idle, p.drain())
-	}
+	// In one change, so that no job is taken once status shows the worker as draining.
+	r.change(func() {
+		r.presence.Draining = true
+		for _, p := range r.pools {
+			idle = append(idle, p.drain())
+		}
+	})
 	for _, done := range idle {
 		select {
 		case <-done:
