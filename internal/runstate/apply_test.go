@@ -82,6 +82,24 @@ func TestTheFirstResultCounts(t *testing.T) {
 	}
 }
 
+// A worker outlives a power cut of the broker, and finishes an attempt whose group's id has gone to another task.
+func TestAnEpisodeOfAnotherTaskDoesNotCount(t *testing.T) {
+	l := newLog()
+	l.add(admit(0, 0))
+	play := func(id messages.EpisodeID, lane, environment string, index int) {
+		e := episode(messages.AttemptID{}, id)
+		e.Lane, e.Environment, e.Index = lane, environment, &index
+		l.add(e)
+	}
+	play("held out", "val", "default", 0)
+	play("another environment", "train", "other", 0)
+	play("another task", "train", "default", 1)
+	play("its own", "train", "default", 0)
+	if got := l.Groups[0].Seats[0].Episode.ID; got != "its own" || l.Counts.Ignored != 3 {
+		t.Errorf("the episode %q counts, with %+v", got, l.Counts)
+	}
+}
+
 func TestFactsThatFitNothingAreCountedAndSkipped(t *testing.T) {
 	l := newLog()
 	l.add(admit(0, 0), episode(messages.AttemptID{}, "a"))

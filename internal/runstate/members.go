@@ -194,6 +194,9 @@ func (s *State) episode(f *messages.Episode) error {
 	if err != nil {
 		return err
 	}
+	if g := m.group; f.Index != nil && (*f.Index != g.Index || f.Lane != g.Lane || f.Environment != g.Environment) {
+		return errIgnored
+	}
 	// A worker that gives up a play that the batcher still wants has failed like any other.
 	ours := f.Cause.Ours() || f.Cause == messages.CauseCancelled
 	discarded := f.Cause == messages.CauseUnversioned || f.Cause == messages.CauseTruncated || f.Cause == messages.CauseRejected
@@ -209,7 +212,7 @@ func (s *State) episode(f *messages.Episode) error {
 		return nil
 	}
 	kept := *f
-	kept.Transcript, kept.Task.Row = nil, ""
+	kept.Transcript, kept.Task.Row, kept.Index = nil, "", nil
 	m.Episode, m.EpisodeSeq = &kept, s.Seq
 	if f.Transcript != nil {
 		m.Reply = clip(f.Transcript.Completion, replyBytes)

@@ -200,6 +200,16 @@ func TestWorkThatIsDoneOrCancelledIsSkippedAfterAResume(t *testing.T) {
 	join(t, b, 1).expect(t, 2)
 }
 
+// After a power cut, the result of a lost attempt can reach the log before its id is used again.
+func TestAResultFromBeforeAJobDoesNotSettleIt(t *testing.T) {
+	t.Parallel()
+	b := bustest.New(t)
+	log := bustest.Run(t, b, "r", config)
+	add(t, log, &messages.Episode{})
+	post(t, log, 0, 2)
+	join(t, b, 1).expect(t, 0)
+}
+
 func TestAJobCancelledInTheQueueIsNeverHandled(t *testing.T) {
 	t.Parallel()
 	b := bustest.New(t)

@@ -15,8 +15,9 @@ import (
 type settled struct {
 	stale atomic.Bool
 
-	mu         sync.Mutex
-	keys       map[string]struct{}
+	mu sync.Mutex
+	// keys holds the sequence of each key's last result.
+	keys       map[string]uint64
 	seq        uint64
 	read, used time.Time
 }
@@ -39,14 +40,14 @@ func (s *settled) has(ctx context.Context, q *served, job *Job, since time.Time)
 	defer s.mu.Unlock()
 	s.used = time.Now()
 	if s.stale.Swap(false) || s.keys == nil {
-		s.keys, s.seq, s.read = map[string]struct{}{}, 0, time.Time{}
+		s.keys, s.seq, s.read = map[string]uint64{}, 0, time.Time{}
 	}
 	if !s.covers(job) && !s.read.After(since) {
 		began := time.Now()
 		err := q.run.Log.Scan(ctx, s.seq, slices.Concat(q.Results, q.Cancels), func(r bus.Record) error {
 			s.seq = r.Seq
 			for _, key := range q.keysOf(r) {
-				s.keys[key] = struct{}{}
+				s.keys[key] = r.Seq
 			}
 			return nil
 		})
@@ -58,9 +59,11 @@ func (s *settled) has(ctx context.Context, q *served, job *Job, since time.Time)
 	return s.covers(job), nil
 }
 
+// covers counts only results that follow the job. An earlier one is for a job that the log lost, and whose key is in
+// use again.
 func (s *settled) covers(job *Job) bool {
 	for _, key := range job.keys {
-		if _, ok := s.keys[key]; !ok {
+		if s.keys[key] < job.Seq {
 			return false
 		}
 	}

@@ -67,6 +67,9 @@ type Episode struct {
 	Environment string    `msgpack:"environment"`
 	Task        Task      `msgpack:"task"`
 	Worker      string    `msgpack:"worker,omitempty"`
+	// Index is that of the attempt that a worker played. A log that lost its tail may give the group's id to another
+	// task, and the episode then counts for nothing.
+	Index *int `msgpack:"index,omitempty"`
 
 	Cause Cause `msgpack:"cause"`
 	// Detail explains a cause other than CauseFinished, for example with the agent's traceback.

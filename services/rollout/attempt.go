@@ -41,7 +41,7 @@ func (r *served) handle(ctx context.Context, job *worker.Job) error {
 
 func (r *served) reject(ctx context.Context, a *messages.Attempt, id messages.EpisodeID) error {
 	return r.Log.Append(ctx, &messages.Episode{
-		ID: id, Attempt: a.ID, Lane: a.Lane, Environment: a.Environment, Task: a.Task, Worker: r.Worker,
+		ID: id, Attempt: a.ID, Lane: a.Lane, Environment: a.Environment, Task: a.Task, Index: new(a.Index), Worker: r.Worker,
 		Cause: messages.CauseRejected, Detail: fmt.Sprintf("the config has no environment %q in the lane %q", a.Environment, a.Lane),
 	})
 }

@@ -109,7 +109,7 @@ func (b *bench) attempt(row string) *messages.Attempt {
 	b.groups++
 	return &messages.Attempt{
 		ID: messages.AttemptID{Group: b.groups}, Lane: messages.TrainLane, Environment: config.DefaultEnv,
-		Task: messages.Task{ID: "task", Row: row, Where: "tasks.jsonl:1"},
+		Task: messages.Task{ID: "task", Row: row, Where: "tasks.jsonl:1"}, Index: 3,
 	}
 }
 
@@ -151,6 +151,9 @@ func (b *bench) await(a *messages.Attempt) (p played) {
 	}
 	if err != nil {
 		b.t.Fatalf("no episode for the attempt %s: %v\n%s", a.ID, err, b.logged.String())
+	}
+	if p.Index == nil || *p.Index != a.Index {
+		b.t.Errorf("the episode of the attempt %s does not name its task's index", a.ID)
 	}
 	p.text = testkit.Must(b.log.Transcript(ctx, p.Episode))(b.t)
 	return p

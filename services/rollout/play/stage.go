@@ -79,7 +79,8 @@ func (s *Stage) finish(ctx context.Context, e *Episode, err error, took time.Dur
 	e.close(ctx)
 	a := e.Attempt
 	r := &Record{Tokens: e.Tokens(), Transcript: e.Transcript(), Fact: &messages.Episode{
-		ID: e.ID, Attempt: a.ID, Lane: a.Lane, Environment: a.Environment, Task: a.Task, Worker: s.Env.Worker, Seconds: took.Seconds(),
+		ID: e.ID, Attempt: a.ID, Lane: a.Lane, Environment: a.Environment, Task: a.Task, Index: new(a.Index),
+		Worker: s.Env.Worker, Seconds: took.Seconds(),
 	}}
 	r.Transcript.Result = s.redact(string(e.Result))
 	ledger.Count(r.Fact, r.Tokens)

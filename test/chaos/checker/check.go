@@ -187,6 +187,10 @@ func (c *checker) episode(f *messages.Episode) {
 	// The sim backend answers every prompt in full and in time, so any other graded ending was caused by a fault.
 	c.require(!f.Cause.Graded() || (f.Cause == messages.CauseFinished && f.Generations > 0), NotOurs,
 		"attempt %s ended as %s after %d generations: %s", f.Attempt, f.Cause, f.Generations, f.Detail)
+	// A worker may finish an attempt that the log lost with its tail: before its group's id is used again, or after.
+	if g := c.groups[f.Attempt.Group]; g == nil || (f.Index != nil && (*f.Index != g.Index || f.Lane != g.Lane)) {
+		return
+	}
 	if c.results[f.Attempt] {
 		if f.Cause.Graded() {
 			c.Duplicates++

@@ -63,6 +63,18 @@ func TestASoundRunPassesAndItsDuplicatesAreCounted(t *testing.T) {
 	}
 }
 
+func TestTheResultsOfLostAttemptsDoNotCount(t *testing.T) {
+	e := sound()
+	lost := messages.Episode{ID: "early", Attempt: messages.AttemptID{Group: 1}, Cause: messages.CauseFinished, Generations: 1}
+	other := lost
+	other.ID, other.Lane, other.Index = "another task", messages.TrainLane, new(0)
+	e.after(nth[*messages.Step](e, 0), &lost)
+	e.after(nth[*messages.Admit](e, 1), &other)
+	if r := Check(*e); len(r.Violations) > 0 || r.Episodes != 4 {
+		t.Errorf("%v: %v", r, r.Violations)
+	}
+}
+
 func TestEachRuleFailsWhenItIsBroken(t *testing.T) {
 	for _, c := range []struct {
 		name   string
@@ -77,6 +89,10 @@ func TestEachRuleFailsWhenItIsBroken(t *testing.T) {
 		{"a row loses its reward", Kept, func(e *Evidence) { e.Rollouts[0].Reward = nil }},
 		{"the second play is judged", OneResult, func(e *Evidence) { nth[*messages.Verdict](e, 0).Members[0].Episode = "e0 2" }},
 		{"the second play's tokens train", OneResult, func(e *Evidence) { nth[*messages.Batch](e, 0).Episodes[0].Tokens.Digest = "e0 2" }},
+		{"another task's episode trains", OneResult, func(e *Evidence) {
+			played := nth[*messages.Episode](e, 1)
+			played.Lane, played.Index = messages.TrainLane, new(1)
+		}},
 		{"a second grade counts", OneResult, func(e *Evidence) { nth[*messages.Verdict](e, 0).Members[0].Reward = new(2.0) }},
 		{"an episode trains twice", OneResult, func(e *Evidence) {
 			b := nth[*messages.Batch](e, 1)
