@@ -162,8 +162,10 @@ func (s *Sandbox) control(ctx context.Context, script string, args ...string) (s
 
 // Reset makes each folder exist, empty and open to every user, whatever was there, a link included.
 func (s *Sandbox) Reset(ctx context.Context, dirs ...string) error {
+	// A process that was kept may write in a folder just as it is removed, and that is no wreck.
 	const script = `for d; do p=${d%/*}; [ -z "$p" ] || { [ -d "$p" ] && [ ! -L "$p" ]; } || rm -f "$p"; done
-rm -rf "$@" && mkdir -p "$@" && chmod 777 "$@"`
+try=1; until rm -rf "$@"; do [ $((try += 1)) -le 5 ] || exit; done
+mkdir -p "$@" && chmod 777 "$@"`
 	if _, err := s.control(ctx, script, dirs...); err != nil {
 		return fmt.Errorf("empty %s: %w", strings.Join(dirs, " and "), err)
 	}
