@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"slices"
 	"strconv"
@@ -63,7 +62,7 @@ func Start(ctx context.Context, c *config.Config, o Options) (*Replicas, error) 
 			return nil, c.Errorf("backend.sampler.devices", "backend.sampler.devices: %v", err)
 		}
 	}
-	ports, err := freePorts(len(devices))
+	ports, err := proc.FreePorts(len(devices))
 	if err != nil {
 		return nil, err
 	}
@@ -95,18 +94,6 @@ func (r *Replicas) Wait() error { return r.all.Wait() }
 func (r *Replicas) Close() error {
 	r.stop()
 	return r.Wait()
-}
-
-func freePorts(n int) (ports []string, _ error) {
-	for range n {
-		listener, err := net.Listen("tcp", "127.0.0.1:0")
-		if err != nil {
-			return nil, err
-		}
-		defer listener.Close()
-		ports = append(ports, strconv.Itoa(listener.Addr().(*net.TCPAddr).Port))
-	}
-	return ports, nil
 }
 
 type replica struct {

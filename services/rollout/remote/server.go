@@ -5,11 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"net/url"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -142,12 +140,11 @@ func (s *Server) start(ctx context.Context) (err error) {
 	s.process.Store(nil)
 	s.url = cmp.Or(overHTTP(c.URL), "http://127.0.0.1:"+portMark)
 	if strings.Contains(s.url, portMark) {
-		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		ports, err := proc.FreePorts(1)
 		if err != nil {
 			return err
 		}
-		s.url = strings.ReplaceAll(s.url, portMark, strconv.Itoa(listener.Addr().(*net.TCPAddr).Port))
-		_ = listener.Close()
+		s.url = strings.ReplaceAll(s.url, portMark, ports[0])
 	}
 	address, err := url.Parse(s.url)
 	if err != nil {
