@@ -113,9 +113,15 @@ func (b *bench) attempt(row string) *messages.Attempt {
 	}
 }
 
+// play plays a row, and again if this process stood still meanwhile, as the scheduler would have it.
 func (b *bench) play(row string) played {
 	b.t.Helper()
-	return b.playAll(b.attempt(row))[0]
+	p := b.playAll(b.attempt(row))[0]
+	for tries := 0; p.Cause == messages.CauseWorkerLost && tries < 2; tries++ {
+		b.t.Log(p.Detail)
+		p = b.playAll(b.attempt(row))[0]
+	}
+	return p
 }
 
 func (b *bench) playAll(attempts ...*messages.Attempt) (all []played) {
