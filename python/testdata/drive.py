@@ -23,7 +23,7 @@ run = project.train()
 assert run.info["status"] == "done"
 assert [step["step"] for step in run.steps] == [0, 1, 2]
 assert {row["task"] for row in run.rollouts} == {"n0", "n1", "n2", "n3"}
-assert [row["step"] for row in run.evals] == [0, 3]
+assert sorted(row["step"] for row in run.evals) == [0, 3]  # Rows come in the order that evals finish.
 
 for settings, tasks, message in [
     ({"training.max_step": 1}, [{"prompt": "p", "answer": "1"}], "did you mean max_steps"),
