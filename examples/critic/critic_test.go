@@ -9,7 +9,8 @@ import (
 
 func TestBothTurnsTrainOnTheFinalReward(t *testing.T) {
 	t.Parallel()
-	sets := []string{"backend.kind=sim", "model.base_model=sim", `backend.sim.replies=["10", "11", "12"]`, "training.max_steps=4"}
+	sets := []string{"backend.kind=sim", "model.base_model=sim", `backend.sim.replies=["10", "11", "12"]`, "training.max_steps=4",
+		"training.patience=1e9"} // A cut would change the count of tokens.
 	both := testkit.Train(t, testkit.Example(t, "critic"), sets...)
 	disagreed := false
 	for _, e := range both.Episodes() {

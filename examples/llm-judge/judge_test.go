@@ -39,7 +39,8 @@ func TestTheJudgesFavouriteGetsTheAdvantage(t *testing.T) {
 	defer judge.Close()
 	for scope, best := range map[string]float64{"episode": 0.9, "group": 1} {
 		run := testkit.Train(t, testkit.Example(t, "llm-judge"), "backend.kind=sim", "model.base_model=sim", "training.max_steps=2",
-			`backend.sim.replies=["Water falls.", "It precipitates."]`, "graders.0.url="+judge.URL+"/v1", "graders.0.scope="+scope, "graders.0.requests_per_minute=0")
+			`backend.sim.replies=["Water falls.", "It precipitates."]`, "graders.0.url="+judge.URL+"/v1", "graders.0.scope="+scope, "graders.0.requests_per_minute=0",
+			"training.patience=1e9") // A cut would change the count of episodes.
 		trained := 0
 		for _, e := range run.Episodes() {
 			if e.Status != "trained" {
