@@ -16,11 +16,15 @@ const needTools = `for tool in tar rm mkdir chmod; do command -v $tool >/dev/nul
 
 const listProcesses = inspect + `for p in /proc/[0-9]*; do p=${p#/proc/}; inspect $p && set -- $s && echo "$p:${20}"; done; exit 0`
 
-// sweep stops every process before it kills, because one that keeps forking could outrun a list.
+// sweep stops every process before it kills, because one that keeps forking could outrun a list. A killed
+// process may take long to die, as when it waits for a disk, so the sweep gives up only after 30 seconds.
 const sweep = inspect + `keep=" $1 "
 p=$$; while [ "$p" -gt 0 ] && inspect $p; do set -- $s; keep="$keep$p:${20} "; p=$2; done
 pass=0; left=1
-while [ $left = 1 ] && [ $pass -lt 2000 ]; do
+# Where the sandbox shows no uptime, 64 passes stand for a second.
+clock() { { read -r now l </proc/uptime; } 2>/dev/null && now=${now%.*} || now=$((pass / 64)); }
+clock; limit=$((now + 30))
+while [ $left = 1 ] && clock && [ $now -lt $limit ]; do
 	kill -STOP -1 2>/dev/null; left=0; pass=$((pass + 1))
 	for p in /proc/[0-9]*; do
 		p=${p#/proc/}; inspect $p || continue; set -- $s

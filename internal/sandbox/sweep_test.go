@@ -113,3 +113,22 @@ func TestASweepThatMeetsAPolledKillDoesNotWreckTheSandbox(t *testing.T) {
 	command.Wait()
 	expect(t, &remote, running(8804)+" || echo gone", "gone")
 }
+
+// slowDeath is an instance on which a process outlasts many of a sweep's kills.
+type slowDeath struct{ Instance }
+
+func (i slowDeath) Run(ctx context.Context, p Process) (int, error) {
+	p.Script = strings.Replace(p.Script, "kill -KILL $p", "[ $pass -le 2100 ] || kill -KILL $p", 1)
+	return i.Instance.Run(ctx, p)
+}
+
+func TestASweepWaitsForAProcessThatIsSlowToDie(t *testing.T) {
+	sandboxtest.NeedBubblewrap(t)
+	s := create(t, newManager(t, config.Sandbox{Provider: "bubblewrap"}, nil), smallSpec(""))
+	s.instance = slowDeath{s.instance}
+	baseline := must(s.Baseline(t.Context()))
+	expect(t, s, "setsid sleep 8806 >/dev/null 2>&1 & echo started", "started")
+	eventually(t, s, running(8806))
+	check(t, s.Sweep(t.Context(), baseline))
+	expect(t, s, running(8806)+" || echo gone", "gone")
+}
