@@ -100,7 +100,9 @@ func TestChatAndInitFromUseTheWeightsThatARunLearnt(t *testing.T) {
 	t.Parallel()
 	project := smallProject(t, map[string]string{"tasks.jsonl": `{"prompt": "Say it.", "answer": "7"}`})
 	digits := `backend.sim.replies=[0, 1, 2, 3, 4, 5, 6, 7, 8, 9]`
-	first := project.Train(t, ".", digits, "training.group_size=16", "training.max_steps=6", "training.learning_rate=2e-4", "output.trainer_checkpoint_every=1")
+	// Only in sync mode does the seed fix the weights. They answer 7 with a chance of 0.95, and chat draws unseeded.
+	first := project.Train(t, ".", digits, "training.mode=sync", "training.group_size=16", "training.max_steps=6", "training.learning_rate=2e-4",
+		"output.trainer_checkpoint_every=1")
 	dir, last := string(first.Dir), testkit.Must(first.Dir.Version("latest"))(t)
 
 	const turns = 40
