@@ -170,6 +170,7 @@ func (s *Sandbox) stream(ctx context.Context, c Command, stdin io.Reader, stdout
 	}
 	p := Process{
 		Script: script, User: cmp.Or(c.User, s.spec.User), Stdin: input(),
+		Limit:  limit + proc.TailSize, // with room for what comes before the start mark
 		Stdout: &capped{to: stdout, left: limit, overflow: overflow}, Stderr: &capped{to: stderr, left: limit, overflow: overflow},
 	}
 	code, err := s.run(limited, p)

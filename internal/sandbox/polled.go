@@ -49,17 +49,23 @@ type polled struct {
 // repeated.
 const startScript = `for tool in setsid base64; do command -v $tool >/dev/null || { echo "the image lacks $tool"; exit 1; }; done
 if (set -C; : >$d.once) 2>/dev/null; then
-cat $d.in.* >$d.in 2>/dev/null; rm -f $d.in.*; : >$d.out; : >$d.err; printf %%s %s >$d.sh
+cat $d.in.* >$d.in 2>/dev/null; rm -f $d.in.*; : >$d.out; : >$d.err; printf %%s %s >$d.sh || rm -f $d.sh
 setsid sh -c 'setsid sh -c "$1" "$0.sh" <$0.in >>$0.out 2>>$0.err; echo $? >$0.code' $d %s </dev/null >/dev/null 2>&1 &
 fi
 `
 
 // pollScript waits up to two seconds for the exit or for a chunk of output. It reads the exit code first, so no
-// output comes after one.
-const pollScript = `[ -e $d.out ] || { echo "the command's files are gone"; exit 1; }
+// output comes after one. A command can print far faster than polls read, and on a full disk not even a kill can
+// start, so one that has passed its limit is stopped and the excess is cut off.
+const pollScript = `[ -e $d.out ] && [ -e $d.sh ] || { echo "the command's files are gone, or /tmp is full"; exit 1; }
 i=0; while [ ! -s $d.code ] && [ $i -lt %[4]d ] && [ $(wc -c <$d.out) -lt $((%[1]d + %[3]d)) ] && [ $(wc -c <$d.err) -lt $((%[2]d + %[3]d)) ]; do
 	sleep 0.05; i=$((i + 1))
 done
+for f in $d.out $d.err; do
+	[ %[5]d -gt 0 ] && [ $(wc -c <$f) -gt %[5]d ] || continue
+	while read -r mark group; do [ "$mark " != "` + startMark + `" ] || { kill -STOP -$group; break; }; done <$d.err
+	dd if=/dev/null of=$f bs=1 seek=%[5]d
+done 2>/dev/null
 chunk() { tail -c +$(($2 + 1)) $1 | head -c %[3]d | base64; }
 echo "<$(cat $d.code 2>/dev/null)|"; chunk $d.out %[1]d; echo "|"; chunk $d.err %[2]d; echo ">"`
 
@@ -88,7 +94,7 @@ func (p *polled) Run(ctx context.Context, process Process) (int, error) {
 	// The first poll is short, because a command cannot be killed before it has named its group.
 	for failures, patience, answered := 0, 4, true; ; {
 		call, cancel := context.WithTimeout(ctx, controlTimeout)
-		text, err := p.shell(call, "d="+stem+"\n"+start+fmt.Sprintf(pollScript, read[0], read[1], outputChunk, patience))
+		text, err := p.shell(call, "d="+stem+"\n"+start+fmt.Sprintf(pollScript, read[0], read[1], outputChunk, patience, process.Limit))
 		cancel()
 		reply := pollReply.FindStringSubmatch(text)
 		if reply == nil {

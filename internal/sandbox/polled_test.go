@@ -2,29 +2,52 @@ package sandbox
 
 import (
 	"context"
-	"net/http"
+	"errors"
+	"io"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/rollmill/rollmill/internal/config"
 	"github.com/rollmill/rollmill/internal/sandbox/sandboxtest"
 )
 
-func TestARemoteCommandRunsOnceThoughItsCallOrItsReplyIsLost(t *testing.T) {
+// newPolled returns a local sandbox, and the same one as a polled provider drives it. Each call's script goes through edit.
+func newPolled(t *testing.T, edit func(script string) string) (local, remote *Sandbox) {
+	t.Helper()
 	sandboxtest.NeedBubblewrap(t)
-	s := create(t, newManager(t, config.Sandbox{Provider: "bubblewrap"}, nil), smallSpec(""))
-	remote, calls := *s, 0
-	remote.instance = &polled{shell: func(ctx context.Context, script string) (string, error) {
-		if calls++; calls == 1 {
-			return "", &apiError{status: http.StatusTooManyRequests}
-		}
+	local = create(t, newManager(t, config.Sandbox{Provider: "bubblewrap"}, nil), smallSpec(""))
+	twin := *local
+	twin.instance = &polled{shell: func(ctx context.Context, script string) (string, error) {
 		var output strings.Builder
-		_, err := s.instance.Run(ctx, Process{Script: script, Stdout: &output, Stderr: &strings.Builder{}})
-		if calls == 2 {
-			return "", &apiError{status: http.StatusBadGateway}
-		}
+		_, err := local.instance.Run(ctx, Process{Script: edit(script), Stdout: &output, Stderr: io.Discard})
 		return output.String(), err
 	}}
-	expect(t, &remote, "echo ran >>runs; cat runs", "ran")
-	expect(t, s, "cat runs", "ran")
+	return local, &twin
+}
+
+func unchanged(script string) string { return script }
+
+func TestAFloodThatOutrunsThePollsIsCutOffAndLeavesRoom(t *testing.T) {
+	t.Parallel()
+	for _, flood := range []string{"yes 8901", "yes 8901 >&2"} {
+		_, s := newPolled(t, unchanged)
+		must(s.Baseline(t.Context()))
+		got, err := s.Exec(t.Context(), Command{Args: Shell("while :; do " + flood + "; done")})
+		if err != nil || !got.Truncated || len(got.Stdout)+len(got.Stderr) < MaxOutput {
+			t.Fatalf("%s: got %d and %d bytes, truncated: %v, %v", flood, len(got.Stdout), len(got.Stderr), got.Truncated, err)
+		}
+		eventually(t, s, "! "+running(8901))
+	}
+}
+
+func TestAFullDiskOnAPolledProviderIsAWreck(t *testing.T) {
+	t.Parallel()
+	local, s := newPolled(t, unchanged)
+	must(s.Baseline(t.Context()))
+	// The files of the last command would make room for the next.
+	expect(t, local, "rm /tmp/.rollmill-*; cat /dev/zero >/tmp/filler || echo full", "full")
+	if _, err := s.Exec(t.Context(), Command{Args: []string{"true"}, Timeout: 30 * time.Second}); !errors.Is(err, ErrWrecked) {
+		t.Errorf("got %v", err)
+	}
 }

@@ -66,6 +66,8 @@ type Process struct {
 	// Stdin may be nil.
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer
+	// Limit, unless 0, is how much of each stream is read. The caller kills a script that prints more.
+	Limit int64
 	// Live says that Stdin answers Stdout, so that neither may be held back.
 	Live bool
 }

@@ -3,7 +3,6 @@ package sandbox
 import (
 	"context"
 	"errors"
-	"io"
 	"strings"
 	"sync"
 	"testing"
@@ -90,17 +89,12 @@ func TestSweepsDoNotKillOneAnother(t *testing.T) {
 
 // A sweep also kills the shell that records a polled command's exit, so neither the kill nor the command reports one.
 func TestASweepThatMeetsAPolledKillDoesNotWreckTheSandbox(t *testing.T) {
-	sandboxtest.NeedBubblewrap(t)
-	s := create(t, newManager(t, config.Sandbox{Provider: "bubblewrap"}, nil), smallSpec(""))
-	remote := *s
-	remote.instance = &polled{shell: func(ctx context.Context, script string) (string, error) {
+	s, remote := newPolled(t, func(script string) string {
 		if strings.Contains(script, "kill -KILL -") {
-			script = strings.Replace(script, "cat $d.in.*", "sleep 8805; cat $d.in.*", 1)
+			return strings.Replace(script, "cat $d.in.*", "sleep 8805; cat $d.in.*", 1)
 		}
-		var output strings.Builder
-		_, err := s.instance.Run(ctx, Process{Script: script, Stdout: &output, Stderr: io.Discard})
-		return output.String(), err
-	}}
+		return script
+	})
 	baseline := must(remote.Baseline(t.Context()))
 	ctx, cancel := context.WithCancel(t.Context())
 	var command sync.WaitGroup
@@ -111,7 +105,7 @@ func TestASweepThatMeetsAPolledKillDoesNotWreckTheSandbox(t *testing.T) {
 	eventually(t, s, running(8805))
 	check(t, remote.Sweep(t.Context(), baseline))
 	command.Wait()
-	expect(t, &remote, running(8804)+" || echo gone", "gone")
+	expect(t, remote, running(8804)+" || echo gone", "gone")
 }
 
 // slowDeath is an instance on which a process outlasts many of a sweep's kills.
