@@ -4,6 +4,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -95,10 +96,12 @@ func (r Run) Rollouts() []rundir.Rollout {
 	return Must(r.Dir.Rollouts())(r.t)
 }
 
-// Evals reads evals.jsonl.
+// Evals reads evals.jsonl, and sorts it by step. The file has evals in the order in which they happened to finish.
 func (r Run) Evals() []rundir.Eval {
 	r.t.Helper()
-	return Must(r.Dir.Evals())(r.t)
+	evals := Must(r.Dir.Evals())(r.t)
+	slices.SortStableFunc(evals, func(a, b rundir.Eval) int { return a.Step - b.Step })
+	return evals
 }
 
 // Episodes reads every episode with its transcript.

@@ -63,7 +63,7 @@ func TestCheckAndTrainOnRowsFromMemory(t *testing.T) {
 	seen := 0
 	project.OnStep = func(map[string]float64) { seen++ }
 	run := testkit.Must(project.Train(t.Context()))(t)
-	if run.Status != "done" || len(run.Steps) != 3 || seen != 3 || len(run.Evals) != 2 || run.Evals[1].Step != 3 {
+	if run.Status != "done" || len(run.Steps) != 3 || seen != 3 || len(run.Evals) != 2 || max(run.Evals[0].Step, run.Evals[1].Step) != 3 {
 		t.Errorf("got %+v after %d calls of OnStep", run, seen)
 	}
 	testkit.Must(os.Stat(run.Adapter))(t)

@@ -228,8 +228,9 @@ func TestAFillingDiskHoldsAdmissionUntilThereIsRoom(t *testing.T) {
 	s.step(false)
 	s.awaitStep(0)
 	check(t, s.log.Resume(t.Context(), settings(t)))
-	if hold := bustest.Await[*messages.Hold](t, s.log, 2)[1]; hold.Reason != "" {
-		t.Errorf("the hold was not lifted: %q", hold.Reason)
+	// A monitor that has yet to read its own hold repeats it. Await fails the test if none is ever lifted.
+	for n := 2; bustest.Await[*messages.Hold](t, s.log, n)[n-1].Reason != ""; n++ {
+		t.Log("the hold was repeated")
 	}
 }
 

@@ -119,7 +119,7 @@ func TestTrainingDoesNotWaitForAnEvalWhichKeepsItsVersionAndSeeds(t *testing.T) 
 			t.Errorf("eval = %+v", row)
 		}
 	}
-	if slices.Sort(versions); !slices.Equal(versions, []int{0, 4, 8}) {
+	if !slices.Equal(versions, []int{0, 4, 8}) {
 		t.Errorf("evals at %v", versions)
 	}
 	for _, e := range run.Episodes() {
