@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"net/http"
 	"strings"
 	"testing"
 	"time"
@@ -27,6 +28,24 @@ func newPolled(t *testing.T, edit func(script string) string) (local, remote *Sa
 }
 
 func unchanged(script string) string { return script }
+
+func TestARemoteCommandRunsOnceThoughItsCallOrItsReplyIsLost(t *testing.T) {
+	local, s := newPolled(t, unchanged)
+	remote, calls := s.instance.(*polled), 0
+	shell := remote.shell
+	remote.shell = func(ctx context.Context, script string) (string, error) {
+		if calls++; calls == 1 {
+			return "", &apiError{status: http.StatusTooManyRequests}
+		}
+		output, err := shell(ctx, script)
+		if calls == 2 {
+			return "", &apiError{status: http.StatusBadGateway}
+		}
+		return output, err
+	}
+	expect(t, s, "echo ran >>runs; cat runs", "ran")
+	expect(t, local, "cat runs", "ran")
+}
 
 func TestAFloodThatOutrunsThePollsIsCutOffAndLeavesRoom(t *testing.T) {
 	t.Parallel()
