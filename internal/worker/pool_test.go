@@ -210,6 +210,17 @@ func TestAResultFromBeforeAJobDoesNotSettleIt(t *testing.T) {
 	join(t, b, 1).expect(t, 0)
 }
 
+// The fold ignores such a result, so nothing else would play the attempt before its deadline.
+func TestAResultOfAnotherTaskDoesNotSettleAJob(t *testing.T) {
+	t.Parallel()
+	b := bustest.New(t)
+	log := bustest.Run(t, b, "r", config)
+	post(t, log, 0, 3)
+	add(t, log, &messages.Episode{Lane: "train", Index: new(0)})
+	add(t, log, &messages.Episode{Attempt: messages.AttemptID{Member: 1}, Lane: "train", Index: new(7)})
+	join(t, b, 1).expect(t, 1)
+}
+
 func TestAJobCancelledInTheQueueIsNeverHandled(t *testing.T) {
 	t.Parallel()
 	b := bustest.New(t)

@@ -3,6 +3,7 @@ package worker
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -31,6 +32,9 @@ type Queue struct {
 	Cancels []string
 	// Settles returns the keys that a fact of Results or Cancels settles.
 	Settles func(messages.Fact) []string
+	// Task tells jobs with the same keys apart, since a log that lost its tail uses keys again. A result that names a
+	// task settles only a job of that task. Optional.
+	Task func(messages.Fact) string
 }
 
 // RolloutQueue is the name of the queue of attempts.
@@ -41,7 +45,7 @@ func Attempts(log *bus.Log, handle func(context.Context, *Job) error) Queue {
 	return Queue{
 		Name: RolloutQueue, Subjects: log.Subjects(&messages.Attempt{}), Handle: handle,
 		Results: log.Subjects(&messages.Episode{}), Cancels: log.Subjects(&messages.Cancel{}),
-		Keys: attemptKeys, Settles: attemptKeys,
+		Keys: attemptKeys, Settles: attemptKeys, Task: attemptTask,
 	}
 }
 
@@ -57,6 +61,20 @@ func attemptKeys(fact messages.Fact) (keys []string) {
 		}
 	}
 	return keys
+}
+
+// attemptTask must tell apart what the fold does, or an attempt whose only result is ignored would not be played.
+func attemptTask(fact messages.Fact) string {
+	const format = "%q %q %d"
+	switch f := fact.(type) {
+	case *messages.Attempt:
+		return fmt.Sprintf(format, f.Lane, f.Environment, f.Index)
+	case *messages.Episode:
+		if f.Index != nil {
+			return fmt.Sprintf(format, f.Lane, f.Environment, *f.Index)
+		}
+	}
+	return ""
 }
 
 // Job is one fact to work on.
@@ -322,6 +340,13 @@ func (q *served) watchCancels(ctx context.Context, after uint64) error {
 		})
 		return nil
 	})
+}
+
+func (q *served) taskOf(fact messages.Fact) string {
+	if q.Task == nil {
+		return ""
+	}
+	return q.Task(fact)
 }
 
 func (q *served) keysOf(r bus.Record) (keys []string) {

@@ -17,10 +17,13 @@ type settled struct {
 
 	mu sync.Mutex
 	// keys holds the sequence of each key's last result.
-	keys       map[string]uint64
+	keys       map[result]uint64
 	seq        uint64
 	read, used time.Time
 }
+
+// result is a key, with the task that its result names, if any.
+type result struct{ key, task string }
 
 // reset forgets the set, since the log that it came from may have lost its tail.
 func (s *settled) reset() { s.stale.Store(true) }
@@ -40,14 +43,17 @@ func (s *settled) has(ctx context.Context, q *served, job *Job, since time.Time)
 	defer s.mu.Unlock()
 	s.used = time.Now()
 	if s.stale.Swap(false) || s.keys == nil {
-		s.keys, s.seq, s.read = map[string]uint64{}, 0, time.Time{}
+		s.keys, s.seq, s.read = map[result]uint64{}, 0, time.Time{}
 	}
 	if !s.covers(job) && !s.read.After(since) {
 		began := time.Now()
 		err := q.run.Log.Scan(ctx, s.seq, slices.Concat(q.Results, q.Cancels), func(r bus.Record) error {
 			s.seq = r.Seq
-			for _, key := range q.keysOf(r) {
-				s.keys[key] = r.Seq
+			facts, _ := r.Facts() // The fold is what records a malformed message.
+			for _, fact := range facts {
+				for _, key := range q.Settles(fact) {
+					s.keys[result{key, q.taskOf(fact)}] = r.Seq
+				}
 			}
 			return nil
 		})
@@ -62,8 +68,9 @@ func (s *settled) has(ctx context.Context, q *served, job *Job, since time.Time)
 // covers counts only results that follow the job. An earlier one is for a job that the log lost, and whose key is in
 // use again.
 func (s *settled) covers(job *Job) bool {
+	task := job.queue.taskOf(job.Fact)
 	for _, key := range job.keys {
-		if s.keys[key] < job.Seq {
+		if max(s.keys[result{key, ""}], s.keys[result{key, task}]) < job.Seq {
 			return false
 		}
 	}
