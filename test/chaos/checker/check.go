@@ -191,6 +191,10 @@ func (c *checker) episode(f *messages.Episode) {
 	if g := c.groups[f.Attempt.Group]; g == nil || (f.Index != nil && (*f.Index != g.Index || f.Lane != g.Lane)) {
 		return
 	}
+	// The same goes for a retry.
+	if members := c.groups[f.Attempt.Group].members; f.Attempt.Member < len(members) && f.Attempt.Try > members[f.Attempt.Member].try {
+		return
+	}
 	if c.results[f.Attempt] {
 		if f.Cause.Graded() {
 			c.Duplicates++

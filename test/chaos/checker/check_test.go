@@ -75,6 +75,21 @@ func TestTheResultsOfLostAttemptsDoNotCount(t *testing.T) {
 	}
 }
 
+func TestTheResultOfALostRetryDoesNotHideTheRealOne(t *testing.T) {
+	first, retry := messages.AttemptID{}, messages.AttemptID{Try: 1}
+	r := Check(Evidence{Facts: []messages.Fact{
+		&messages.Admit{Groups: []messages.Admission{{Members: 1}}},
+		&messages.Episode{ID: "failed", Attempt: first, Cause: messages.CauseSampler},
+		&messages.Episode{ID: "lost", Attempt: retry, Cause: messages.CauseFinished, Generations: 1},
+		&messages.Admit{Retries: []messages.AttemptID{retry}},
+		&messages.Episode{ID: "real", Attempt: retry, Cause: messages.CauseFinished, Generations: 1},
+		&messages.Verdict{Outcome: messages.GroupTooSmall, Members: []messages.MemberVerdict{{Episode: "real"}}},
+	}})
+	if slices.ContainsFunc(r.Violations, func(v Violation) bool { return v.Rule == OneResult }) {
+		t.Error(r.Violations)
+	}
+}
+
 func TestEachRuleFailsWhenItIsBroken(t *testing.T) {
 	for _, c := range []struct {
 		name   string
