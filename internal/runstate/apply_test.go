@@ -100,6 +100,17 @@ func TestAnEpisodeOfAnotherTaskDoesNotCount(t *testing.T) {
 	}
 }
 
+// The bridge refuses a batch with tokens from a later version, and would do so again after each resume.
+func TestAnEpisodeOfAVersionThatTheLogLostIsPlayedAgain(t *testing.T) {
+	l := newLog()
+	e := episode(messages.AttemptID{}, "early")
+	e.VersionMax = 1
+	l.add(admit(0, 0), e)
+	if m := l.Groups[0].Seats[0]; m.Phase != runstate.Retrying || e.Cause != messages.CauseFinished {
+		t.Errorf("the member is %+v, and the fact %+v", m, e)
+	}
+}
+
 func TestFactsThatFitNothingAreCountedAndSkipped(t *testing.T) {
 	l := newLog()
 	l.add(admit(0, 0), episode(messages.AttemptID{}, "a"))

@@ -197,6 +197,12 @@ func (s *State) episode(f *messages.Episode) error {
 	if g := m.group; f.Index != nil && (*f.Index != g.Index || f.Lane != g.Lane || f.Environment != g.Environment) {
 		return errIgnored
 	}
+	if m.group.training && f.VersionMax > s.Policy.Version {
+		// The log has lost that version's step, and the bridge refuses a batch with tokens from a later version.
+		lost := *f
+		lost.Cause, lost.Detail = messages.CauseWorkerLost, fmt.Sprintf("sampled at version %d, which the log has lost", f.VersionMax)
+		f = &lost
+	}
 	// A worker that gives up a play that the batcher still wants has failed like any other.
 	ours := f.Cause.Ours() || f.Cause == messages.CauseCancelled
 	discarded := f.Cause == messages.CauseUnversioned || f.Cause == messages.CauseTruncated || f.Cause == messages.CauseRejected

@@ -205,6 +205,10 @@ func (c *checker) episode(f *messages.Episode) {
 	c.Episodes++
 	if m := c.member(f.Attempt); m != nil && !m.cancelled && c.groups[f.Attempt.Group].outcome == "" {
 		m.result = f
+		if f.Lane == messages.TrainLane && f.VersionMax > c.Report.Steps {
+			// The log has lost that version's step, so the attempt must be played again.
+			m.result = &messages.Episode{ID: f.ID, Attempt: f.Attempt, Cause: messages.CauseWorkerLost}
+		}
 	}
 }
 

@@ -108,6 +108,10 @@ func TestEachRuleFailsWhenItIsBroken(t *testing.T) {
 			played := nth[*messages.Episode](e, 1)
 			played.Lane, played.Index = messages.TrainLane, new(1)
 		}},
+		{"an episode of a lost version trains", OneResult, func(e *Evidence) {
+			played := nth[*messages.Episode](e, 1)
+			played.Lane, played.VersionMax = messages.TrainLane, 1
+		}},
 		{"a second grade counts", OneResult, func(e *Evidence) { nth[*messages.Verdict](e, 0).Members[0].Reward = new(2.0) }},
 		{"an episode trains twice", OneResult, func(e *Evidence) {
 			b := nth[*messages.Batch](e, 1)
