@@ -233,6 +233,21 @@ func TestAJobCancelledInTheQueueIsNeverHandled(t *testing.T) {
 	m.expect(t, 2)
 }
 
+func TestACancelThatTheLogLostCancelsNoLaterJob(t *testing.T) {
+	t.Parallel()
+	broker := bustest.Start(t)
+	log := bustest.Run(t, broker.Connect(), "r", config)
+	restore := broker.BackUp()
+	m := join(t, broker.Connect(), 1)
+	post(t, log, 5, 6)
+	running := m.expect(t, 5)
+	add(t, log, &messages.Cancel{Attempts: []messages.AttemptID{{Member: 0}, {Member: 5}}})
+	next(t, running.ctx.Done())
+	broker.Restart(restore)
+	post(t, log, 0, 2)
+	m.expect(t, 0)
+}
+
 func TestAWorkerOutlastsARestartOfTheBroker(t *testing.T) {
 	t.Parallel()
 	broker := bustest.Start(t)

@@ -150,7 +150,11 @@ func (q *served) serve(ctx context.Context) error {
 			case <-ctx.Done():
 			}
 		}
-		q.pool.locked(func() { q.link = nil })
+		q.pool.locked(func() {
+			// The log may have lost these cancels. The jobs of those that it kept now come as suspects.
+			q.link = nil
+			clear(q.cancelled)
+		})
 		link.Close()
 		if err := bus.Sleep(ctx, 20*time.Millisecond); err != nil {
 			return err
