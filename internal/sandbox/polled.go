@@ -49,7 +49,7 @@ type polled struct {
 // repeated.
 const startScript = `for tool in setsid base64; do command -v $tool >/dev/null || { echo "the image lacks $tool"; exit 1; }; done
 if (set -C; : >$d.once) 2>/dev/null; then
-cat $d.in.* >$d.in 2>/dev/null; rm -f $d.in.*; : >$d.out; : >$d.err; printf %%s %s >$d.sh || rm -f $d.sh
+: >$d.in.0; cat $d.in.* >$d.in && rm -f $d.in.* && printf %%s %s >$d.sh || rm -f $d.sh; : >$d.out; : >$d.err
 setsid sh -c 'setsid sh -c "$1" "$0.sh" <$0.in >>$0.out 2>>$0.err; echo $? >$0.code' $d %s </dev/null >/dev/null 2>&1 &
 fi
 `
@@ -131,11 +131,23 @@ func (p *polled) sendInput(ctx context.Context, stem string, stdin io.Reader) er
 		if err != nil || len(chunk) == 0 {
 			return err
 		}
-		if err := p.put(ctx, fmt.Sprintf("%s.in.%06d", stem, part), chunk); err != nil {
+		path := fmt.Sprintf("%s.in.%06d", stem, part)
+		if err := p.put(ctx, path, chunk); err != nil {
+			if p.lacksRoom(ctx, path, len(chunk)) {
+				return fmt.Errorf("%w: /tmp has no room for its input", errUnreadable)
+			}
 			return err
 		}
 	}
 	return nil
+}
+
+// lacksRoom tells a full disk from a failure of the provider, which its API reports alike.
+func (p *polled) lacksRoom(ctx context.Context, path string, size int) bool {
+	ctx, cancel := context.WithTimeout(ctx, controlTimeout)
+	defer cancel()
+	text, err := p.shell(ctx, fmt.Sprintf("head -c %d /dev/zero >%s || echo no-room; rm -f %[2]s", size, path))
+	return err == nil && strings.Contains(text, "no-room")
 }
 
 // asUser is a script that runs the file $0 as a user.

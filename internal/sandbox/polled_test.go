@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"strings"
@@ -68,5 +69,33 @@ func TestAFullDiskOnAPolledProviderIsAWreck(t *testing.T) {
 	expect(t, local, "rm /tmp/.rollmill-*; cat /dev/zero >/tmp/filler || echo full", "full")
 	if _, err := s.Exec(t.Context(), Command{Args: []string{"true"}, Timeout: 30 * time.Second}); !errors.Is(err, ErrWrecked) {
 		t.Errorf("got %v", err)
+	}
+}
+
+// nearlyFull returns a polled sandbox that takes input, and has about room bytes free.
+func nearlyFull(t *testing.T, room int) *Sandbox {
+	t.Helper()
+	local, s := newPolled(t, unchanged)
+	s.instance.(*polled).put = func(ctx context.Context, path string, content []byte) error {
+		if local.WriteFile(ctx, path, content) != nil {
+			return &apiError{status: http.StatusInternalServerError}
+		}
+		return nil
+	}
+	must(s.Baseline(t.Context()))
+	expect(t, local, fmt.Sprintf("head -c %d /dev/zero >/tmp/room; cat /dev/zero >/tmp/filler; rm /tmp/room && echo ready", room), "ready")
+	return s
+}
+
+func TestNoRoomForACommandsInputIsAWreck(t *testing.T) {
+	t.Parallel()
+	for name, room := range map[string]int{"to upload it": 1 << 19, "to join its parts": 3 << 19} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			got, err := nearlyFull(t, room).Exec(t.Context(), Command{Args: []string{"wc", "-c"}, Stdin: make([]byte, 1<<20)})
+			if !errors.Is(err, ErrWrecked) {
+				t.Errorf("got %+v, %v", got, err)
+			}
+		})
 	}
 }
