@@ -250,6 +250,13 @@ func TestLaterTurnsFollowTheRunsPolicyOnlyInTraining(t *testing.T) {
 	if p := b.playAll(eval)[0]; p.VersionMax != 0 || p.Generations != 2 {
 		t.Errorf("an eval moved to version %d in %d generations", p.VersionMax, p.Generations)
 	}
+	// A log that lost its only step is read again from the start, and has nothing newer than this.
+	b.append(&messages.Ready{})
+	for began := time.Now(); b.play(hello).VersionMax != 0; {
+		if time.Since(began) > 30*time.Second || bus.Sleep(t.Context(), 50*time.Millisecond) != nil {
+			t.Fatal("episodes still follow a step that the log has lost")
+		}
+	}
 }
 
 func TestAWorkerDeclinesWhatItCannotDo(t *testing.T) {

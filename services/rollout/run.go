@@ -158,8 +158,11 @@ func (r *served) followPolicy(ctx context.Context) error {
 	return r.Log.Watch(ctx, 0, []string{messages.Prefix(r.ID, messages.ByBridge) + ".>"}, func(record bus.Record) error {
 		facts, _ := record.Facts() // The fold is what records a malformed message.
 		for _, fact := range facts {
-			if step, ok := fact.(*messages.Step); ok {
-				r.latest.Store(&step.Policy)
+			switch f := fact.(type) {
+			case *messages.Ready: // It comes again when the log loses its tail, perhaps with every step.
+				r.latest.Store(&f.Policy)
+			case *messages.Step:
+				r.latest.Store(&f.Policy)
 			}
 		}
 		return nil
