@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -16,6 +15,7 @@ import (
 	"time"
 
 	"github.com/rollmill/rollmill/internal/bus"
+	"github.com/rollmill/rollmill/internal/proc"
 	"github.com/rollmill/rollmill/internal/pyenv"
 	"github.com/rollmill/rollmill/internal/testkit"
 )
@@ -34,12 +34,6 @@ func python(t *testing.T, requirements string, args ...any) (pid int) {
 }
 
 func script(t *testing.T, name string) string { return testkit.Root(t) + "/bench/peers/" + name }
-
-func freePort(t *testing.T) int {
-	listener := testkit.Must(net.Listen("tcp", "127.0.0.1:0"))(t)
-	defer listener.Close()
-	return listener.Addr().(*net.TCPAddr).Port
-}
 
 var httpClient = &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 1024}}
 
@@ -102,7 +96,7 @@ func recentPython(t *testing.T) string {
 
 // agentLightning counts its server alone, the proxy and the store, and not the process that it starts for each agent.
 func agentLightning(t *testing.T, w workload) cost {
-	port := freePort(t)
+	port := testkit.Must(proc.FreePorts(1))(t)[0]
 	t.Setenv(pyenv.PythonVar, recentPython(t))
 	pid := python(t, "agentlightning==1.0.2 uvloop httptools", "-m", "agentlightning.server", "host=127.0.0.1", fmt.Sprint("port=", port), "default_proxy.model_name=sim")
 	server := fmt.Sprint("http://127.0.0.1:", port)
@@ -136,7 +130,7 @@ func agentLightning(t *testing.T, w workload) cost {
 
 func atropos(t *testing.T, w workload) cost {
 	const requirements = "atroposlib==0.4.0 uvloop httptools"
-	port := freePort(t)
+	port := testkit.Must(proc.FreePorts(1))(t)[0]
 	api := python(t, requirements, "-m", "uvicorn", "atroposlib.api.server:app", "--host", "127.0.0.1", "--port", port, "--log-level", "warning")
 	server := fmt.Sprint("http://127.0.0.1:", port)
 	first(t, server+"/register", object{

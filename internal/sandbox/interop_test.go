@@ -12,7 +12,6 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/url"
@@ -73,12 +72,6 @@ func TestRequestsFitTheVendorsOwnTypes(t *testing.T) {
 	}
 }
 
-func freePort(t *testing.T) string {
-	listener := must(net.Listen("tcp", "127.0.0.1:0"))
-	defer listener.Close()
-	return fmt.Sprint(listener.Addr().(*net.TCPAddr).Port)
-}
-
 func daemon(t *testing.T, args ...string) {
 	var output proc.Tail
 	p := must(proc.Start(context.Background(), proc.Command{Args: args, Stdout: &output, Stderr: &output}))
@@ -96,7 +89,8 @@ func startAPIServer(t *testing.T) (admin api) {
 			t.Skipf("%v; conda-forge has etcd, kubernetes-server, kubernetes-client and kubernetes-helm", err)
 		}
 	}
-	store, peer, port := "http://127.0.0.1:"+freePort(t), "http://127.0.0.1:"+freePort(t), freePort(t)
+	ports := must(proc.FreePorts(3))
+	store, peer, port := "http://127.0.0.1:"+ports[0], "http://127.0.0.1:"+ports[1], ports[2]
 	server := "https://127.0.0.1:" + port
 	kubeconfig := func(token string) string {
 		return fmt.Sprintf(`{"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],

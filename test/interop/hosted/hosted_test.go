@@ -4,7 +4,6 @@ package hosted
 
 import (
 	"fmt"
-	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -103,10 +102,8 @@ func TestADedicatedLoopsRunIsDeactivatedAndResumes(t *testing.T) {
 func skyRL(t *testing.T, base string) string {
 	t.Setenv(pyenv.PythonVar, newPython(t))
 	env := testkit.Must(pyenv.Light(t.Context(), nil, "skyrl[tinker,jax]==0.3.0", "jax==0.10.2", "flax==0.12.7", "psutil", "uv"))(t)
-	listener := testkit.Must(net.Listen("tcp", "127.0.0.1:0"))(t)
-	address := listener.Addr().String()
-	listener.Close()
-	_, port, _ := net.SplitHostPort(address)
+	port := testkit.Must(proc.FreePorts(1))(t)[0]
+	address := "127.0.0.1:" + port
 	dir, bin, output := t.TempDir(), filepath.Dir(env.Python), new(proc.Tail)
 	// The server starts its engine with the `uv run` flags that it was started with.
 	server := testkit.Must(proc.Start(t.Context(), proc.Command{
