@@ -9,29 +9,23 @@ import (
 	"strings"
 	"testing"
 	"time"
-
-	"github.com/rollmill/rollmill/internal/config"
-	"github.com/rollmill/rollmill/internal/sandbox/sandboxtest"
 )
 
-// newPolled returns a local sandbox, and the same one as a polled provider drives it. Each call's script goes through edit.
-func newPolled(t *testing.T, edit func(script string) string) (local, remote *Sandbox) {
+// newPolled returns a local sandbox, and the same one as a polled provider drives it.
+func newPolled(t *testing.T) (local, remote *Sandbox) {
 	t.Helper()
-	sandboxtest.NeedBubblewrap(t)
-	local = create(t, newManager(t, config.Sandbox{Provider: "bubblewrap"}, nil), smallSpec(""))
+	local = newLocal(t)
 	twin := *local
 	twin.instance = &polled{shell: func(ctx context.Context, script string) (string, error) {
 		var output strings.Builder
-		_, err := local.instance.Run(ctx, Process{Script: edit(script), Stdout: &output, Stderr: io.Discard})
+		_, err := local.instance.Run(ctx, Process{Script: script, Stdout: &output, Stderr: io.Discard})
 		return output.String(), err
 	}}
 	return local, &twin
 }
 
-func unchanged(script string) string { return script }
-
 func TestARemoteCommandRunsOnceThoughItsCallOrItsReplyIsLost(t *testing.T) {
-	local, s := newPolled(t, unchanged)
+	local, s := newPolled(t)
 	remote, calls := s.instance.(*polled), 0
 	shell := remote.shell
 	remote.shell = func(ctx context.Context, script string) (string, error) {
@@ -51,7 +45,7 @@ func TestARemoteCommandRunsOnceThoughItsCallOrItsReplyIsLost(t *testing.T) {
 func TestAFloodThatOutrunsThePollsIsCutOffAndLeavesRoom(t *testing.T) {
 	t.Parallel()
 	for _, flood := range []string{"yes 8901", "yes 8901 >&2"} {
-		_, s := newPolled(t, unchanged)
+		_, s := newPolled(t)
 		must(s.Baseline(t.Context()))
 		got, err := s.Exec(t.Context(), Command{Args: Shell("while :; do " + flood + "; done")})
 		if err != nil || !got.Truncated || len(got.Stdout)+len(got.Stderr) < MaxOutput {
@@ -63,7 +57,7 @@ func TestAFloodThatOutrunsThePollsIsCutOffAndLeavesRoom(t *testing.T) {
 
 func TestAFullDiskOnAPolledProviderIsAWreck(t *testing.T) {
 	t.Parallel()
-	local, s := newPolled(t, unchanged)
+	local, s := newPolled(t)
 	must(s.Baseline(t.Context()))
 	// The files of the last command would make room for the next.
 	expect(t, local, "rm /tmp/.rollmill-*; cat /dev/zero >/tmp/filler || echo full", "full")
@@ -75,7 +69,7 @@ func TestAFullDiskOnAPolledProviderIsAWreck(t *testing.T) {
 // nearlyFull returns a polled sandbox that takes input, and has about room bytes free.
 func nearlyFull(t *testing.T, room int) *Sandbox {
 	t.Helper()
-	local, s := newPolled(t, unchanged)
+	local, s := newPolled(t)
 	s.instance.(*polled).put = func(ctx context.Context, path string, content []byte) error {
 		if local.WriteFile(ctx, path, content) != nil {
 			return &apiError{status: http.StatusInternalServerError}

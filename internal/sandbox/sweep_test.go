@@ -11,21 +11,33 @@ import (
 	"github.com/rollmill/rollmill/internal/sandbox/sandboxtest"
 )
 
-// slowKill is an instance whose kills hang, so that a sweep is sure to meet one.
-type slowKill struct{ Instance }
+func newLocal(t *testing.T) *Sandbox {
+	t.Helper()
+	sandboxtest.NeedBubblewrap(t)
+	return create(t, newManager(t, config.Sandbox{Provider: "bubblewrap"}, nil), smallSpec(""))
+}
 
-func (i slowKill) Run(ctx context.Context, p Process) (int, error) {
-	if strings.HasPrefix(p.Script, "kill -KILL") {
-		p.Script = "exec sleep 8802"
-	}
+// edited is an instance whose scripts go through edit.
+type edited struct {
+	Instance
+	edit func(script string) string
+}
+
+func (i edited) Run(ctx context.Context, p Process) (int, error) {
+	p.Script = i.edit(p.Script)
 	return i.Instance.Run(ctx, p)
 }
 
 // A route, or a command that the agent has left, is being killed just when the sweep begins.
 func TestASweepThatMeetsAKillDoesNotWreckTheSandbox(t *testing.T) {
-	sandboxtest.NeedBubblewrap(t)
-	s := create(t, newManager(t, config.Sandbox{Provider: "bubblewrap"}, nil), smallSpec(""))
-	s.instance = slowKill{s.instance}
+	s := newLocal(t)
+	// Kills hang, so that the sweep is sure to meet one.
+	s.instance = edited{s.instance, func(script string) string {
+		if strings.HasPrefix(script, "kill -KILL") {
+			return "exec sleep 8802"
+		}
+		return script
+	}}
 	baseline := must(s.Baseline(t.Context()))
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
@@ -44,20 +56,15 @@ func TestASweepThatMeetsAKillDoesNotWreckTheSandbox(t *testing.T) {
 	expect(t, s, "echo works", "works")
 }
 
-// slowStart is an instance on which one command hangs before it has named its group.
-type slowStart struct{ Instance }
-
-func (i slowStart) Run(ctx context.Context, p Process) (int, error) {
-	if strings.Contains(p.Script, "slow-start") {
-		p.Script = "exec sleep 8803"
-	}
-	return i.Instance.Run(ctx, p)
-}
-
 func TestASweepThatMeetsAStartDoesNotWreckTheSandbox(t *testing.T) {
-	sandboxtest.NeedBubblewrap(t)
-	s := create(t, newManager(t, config.Sandbox{Provider: "bubblewrap"}, nil), smallSpec(""))
-	s.instance = slowStart{s.instance}
+	s := newLocal(t)
+	// One command hangs before it has named its group.
+	s.instance = edited{s.instance, func(script string) string {
+		if strings.Contains(script, "slow-start") {
+			return "exec sleep 8803"
+		}
+		return script
+	}}
 	baseline := must(s.Baseline(t.Context()))
 	var command sync.WaitGroup
 	t.Cleanup(command.Wait)
@@ -73,8 +80,7 @@ func TestASweepThatMeetsAStartDoesNotWreckTheSandbox(t *testing.T) {
 }
 
 func TestSweepsDoNotKillOneAnother(t *testing.T) {
-	sandboxtest.NeedBubblewrap(t)
-	s := create(t, newManager(t, config.Sandbox{Provider: "bubblewrap"}, nil), smallSpec(""))
+	s := newLocal(t)
 	baseline := must(s.Baseline(t.Context()))
 	var sweeps sync.WaitGroup
 	for range 8 {
@@ -89,12 +95,13 @@ func TestSweepsDoNotKillOneAnother(t *testing.T) {
 
 // A sweep also kills the shell that records a polled command's exit, so neither the kill nor the command reports one.
 func TestASweepThatMeetsAPolledKillDoesNotWreckTheSandbox(t *testing.T) {
-	s, remote := newPolled(t, func(script string) string {
+	s, remote := newPolled(t)
+	s.instance = edited{s.instance, func(script string) string {
 		if strings.Contains(script, "kill -KILL -") {
 			return strings.Replace(script, "cat $d.in.*", "sleep 8805; cat $d.in.*", 1)
 		}
 		return script
-	})
+	}}
 	baseline := must(remote.Baseline(t.Context()))
 	ctx, cancel := context.WithCancel(t.Context())
 	var command sync.WaitGroup
@@ -108,18 +115,12 @@ func TestASweepThatMeetsAPolledKillDoesNotWreckTheSandbox(t *testing.T) {
 	expect(t, remote, running(8804)+" || echo gone", "gone")
 }
 
-// slowDeath is an instance on which a process outlasts many of a sweep's kills.
-type slowDeath struct{ Instance }
-
-func (i slowDeath) Run(ctx context.Context, p Process) (int, error) {
-	p.Script = strings.Replace(p.Script, "kill -KILL $p", "[ $pass -le 2100 ] || kill -KILL $p", 1)
-	return i.Instance.Run(ctx, p)
-}
-
 func TestASweepWaitsForAProcessThatIsSlowToDie(t *testing.T) {
-	sandboxtest.NeedBubblewrap(t)
-	s := create(t, newManager(t, config.Sandbox{Provider: "bubblewrap"}, nil), smallSpec(""))
-	s.instance = slowDeath{s.instance}
+	s := newLocal(t)
+	// A process outlasts many of the sweep's kills.
+	s.instance = edited{s.instance, func(script string) string {
+		return strings.Replace(script, "kill -KILL $p", "[ $pass -le 2100 ] || kill -KILL $p", 1)
+	}}
 	baseline := must(s.Baseline(t.Context()))
 	expect(t, s, "setsid sleep 8806 >/dev/null 2>&1 & echo started", "started")
 	eventually(t, s, running(8806))

@@ -188,11 +188,12 @@ func (c *checker) episode(f *messages.Episode) {
 	c.require(!f.Cause.Graded() || (f.Cause == messages.CauseFinished && f.Generations > 0), NotOurs,
 		"attempt %s ended as %s after %d generations: %s", f.Attempt, f.Cause, f.Generations, f.Detail)
 	// A worker may finish an attempt that the log lost with its tail: before its group's id is used again, or after.
-	if g := c.groups[f.Attempt.Group]; g == nil || (f.Index != nil && (*f.Index != g.Index || f.Lane != g.Lane)) {
+	g := c.groups[f.Attempt.Group]
+	if g == nil || (f.Index != nil && (*f.Index != g.Index || f.Lane != g.Lane)) {
 		return
 	}
 	// The same goes for a retry.
-	if members := c.groups[f.Attempt.Group].members; f.Attempt.Member < len(members) && f.Attempt.Try > members[f.Attempt.Member].try {
+	if f.Attempt.Member < len(g.members) && f.Attempt.Try > g.members[f.Attempt.Member].try {
 		return
 	}
 	if c.results[f.Attempt] {
@@ -203,7 +204,7 @@ func (c *checker) episode(f *messages.Episode) {
 	}
 	c.results[f.Attempt] = true
 	c.Episodes++
-	if m := c.member(f.Attempt); m != nil && !m.cancelled && c.groups[f.Attempt.Group].outcome == "" {
+	if m := c.member(f.Attempt); m != nil && !m.cancelled && g.outcome == "" {
 		m.result = f
 		if f.Lane == messages.TrainLane && f.VersionMax > c.Report.Steps {
 			// The log has lost that version's step, so the attempt must be played again.
